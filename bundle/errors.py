@@ -1,0 +1,115 @@
+"""Our exceptions, and the remedy that goes with each kind of damage."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+_COPY_AGAIN = "Download or copy it again."
+_SALVAGE = "Restore it from a good copy, or keep what is intact with `convert --skip-damaged`."
+
+_REMEDIES = {
+    "lfs-pointer": "Run `git lfs pull` in the repository, or download the file itself.",
+    "web-page": "Download it again from the raw link, signed in if the site asks for that.",
+    "truncated": _COPY_AGAIN,
+    "zero-filled": _COPY_AGAIN,
+    "bad-archive": _COPY_AGAIN,
+    "missing-file": "Copy the checkpoint again with all of its files.",
+    "missing-shard": "Put all of the checkpoint's files in one folder, under their original names.",
+    "foreign-data": "Use the index and the data files of one and the same save, copied as binary.",
+    "checksum": _SALVAGE,
+    "bad-index": _SALVAGE,
+    "bad-entry": _SALVAGE,
+    "slice-gap": "If separate workers wrote the slices, `merge` all of their checkpoints.",
+    "slice-overlap": "Save the tensor again with slices that do not overlap.",
+    "bad-graph": "Restore it from a good copy. The tensors still load by name.",
+    "missing-tensor": "Use the tensors and the graph of one and the same save.",
+    "missing-asset": "Copy the model again with its `assets` folder.",
+    "unsafe-asset": "Do not load this model unless you trust its author.",
+}
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    """Quote the first few names and count the rest."""
+    shown = ", ".join(map(repr, names[:limit]))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+class BundleError(Exception):
+    """The base of our errors.
+
+    `kind` is a short stable label, `file` the file at fault and `tensors` the names it affects.
+    """
+
+    kind = "error"
+
+    def __init__(
+        self,
+        reason: str,
+        *,
+        kind: str | None = None,
+        file: str | None = None,
+        tensors: Sequence[str] = (),
+    ) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.kind = kind or self.kind
+        self.file = file
+        self.tensors = list(tensors)
+
+    @property
+    def tensor(self) -> str | None:
+        """The first tensor affected, if any is."""
+        return self.tensors[0] if self.tensors else None
+
+    def at(self, file: str, tensor: str | None = None) -> "BundleError":
+        """Fill in the place, which the code that decodes bytes does not know."""
+        self.file = self.file or file
+        if tensor is not None and not self.tensors:
+            self.tensors = [tensor]
+        return self
+
+    def __str__(self) -> str:
+        sentences = [f"{self.file}: {self.reason}." if self.file else f"{self.reason}."]
+        if count := len(self.tensors):
+            hit = "tensor" if count == 1 else f"{count:,} tensors:"
+            sentences.append(f"It affects {hit} {some(self.tensors)}.")
+        if self.kind in _REMEDIES:
+            sentences.append(_REMEDIES[self.kind])
+        return " ".join(sentences)
+
+
+class CorruptError(BundleError):
+    """A checkpoint is damaged or contradicts itself."""
+
+    kind = "bad-entry"
+
+
+class UnsupportedError(BundleError):
+    """A checkpoint may be valid, but uses something that we lack or is past one of our limits."""
+
+    kind = "unsupported"
+
+
+class CheckpointNotFoundError(BundleError, FileNotFoundError):
+    """A path leads to no checkpoint, or to several."""
+
+    kind = "not-found"
+
+
+class CheckpointReplacedError(BundleError):
+    """An open checkpoint was overwritten or deleted, and its own version is out of reach."""
+
+    kind = "replaced"
+
+
+DAMAGE = (CorruptError, UnsupportedError)
+"""The errors that are findings about a checkpoint's content."""
+
+
+@contextmanager
+def blame(file: str, tensor: str | None = None) -> Iterator[None]:
+    """Name the file and the tensor in damage that is raised inside the block."""
+    try:
+        yield
+    except DAMAGE as error:
+        error.at(file, tensor)
+        raise

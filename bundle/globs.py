@@ -1,0 +1,23 @@
+"""Choosing tensors by name."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import translate
+
+Globs = str | Iterable[str]
+
+
+class Matcher:
+    """Some globs. Each also matches the name that it spells, since names may have brackets."""
+
+    def __init__(self, globs: Globs) -> None:
+        self.globs = [globs] if isinstance(globs, str) else list(globs)
+        self._pattern = re.compile("|".join(map(translate, self.globs)) or "(?!)")
+
+    def matches(self, *names: str | None) -> bool:
+        """Whether any glob matches any of the names."""
+        return any(name and (name in self.globs or self._pattern.match(name)) for name in names)
+
+    def admits(self, *names: str | None) -> bool:
+        """`matches`, except that having no globs admits everything."""
+        return not self.globs or self.matches(*names)

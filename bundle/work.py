@@ -1,0 +1,78 @@
+"""Running tasks on a few threads, and reporting how far they are."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
+
+Progress = Callable[[int, int], object]
+"""Called with the bytes done and the bytes in all."""
+
+Task = Callable[[], object]
+
+# More threads than this only compete for memory bandwidth, and each holds a buffer.
+_MOST_THREADS = 32
+
+
+def thread_count(threads: int | None) -> int:
+    """The caller's choice, or else the cores that this process may use."""
+    if threads is None:
+        affinity = getattr(os, "sched_getaffinity", None)
+        return min(len(affinity(0)) if affinity else os.cpu_count() or 1, _MOST_THREADS)
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    return threads
+
+
+def run(tasks: Iterable[Task], threads: int) -> None:
+    """Run tasks on up to `threads` threads, this one included. The first error stops the rest.
+
+    Tasks are drawn as threads come free, so there may be any number of them.
+    """
+    rest = iter(tasks)
+    first = list(islice(rest, threads))
+    queue = chain(first, rest)
+    lock = threading.Lock()
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            while not errors:
+                with lock:
+                    task = next(queue, None)
+                if task is None:
+                    return
+                task()
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [threading.Thread(target=drain, daemon=True) for _ in first[1:]]
+    for helper in helpers:
+        helper.start()
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+
+
+class Meter:
+    """Adds up bytes from any thread for a progress callback, which it calls one at a time."""
+
+    def __init__(self, progress: Progress | None = None, total: Callable[[], int] = int) -> None:
+        # Finding the total can take a pass over the index, which only a callback is worth.
+        self._progress = progress
+        self._total = total() if progress else 0
+        self._done = 0
+        self._lock = threading.Lock()
+
+    def advance(self, size: int) -> None:
+        """Count more bytes as done."""
+        if self._progress:
+            with self._lock:
+                self._done = min(self._done + size, self._total)
+                self._progress(self._done, self._total)
+
+    def finish(self) -> None:
+        """Report the whole as done, including what was skipped."""
+        self.advance(self._total)
