@@ -1,0 +1,41 @@
+"""CRC-32C as checkpoints use it: masked when stored, and joinable from the parts of a buffer."""
+
+from functools import lru_cache
+
+from crc32c import crc32c
+
+__all__ = ["combine", "crc32c", "mask"]
+
+_MASK_DELTA = 0xA282EAD8
+# Polynomials are bit-reversed here, as in the CRC itself: the top bit is x^0.
+_POLYNOMIAL = 0x82F63B78
+_ONE = 1 << 31
+
+
+def mask(crc: int) -> int:
+    """The stored form of a checksum."""
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+
+
+def combine(first: int, second: int, second_size: int) -> int:
+    """The checksum of two buffers end to end, from the checksum of each."""
+    return _multiply(first, _shift(second_size)) ^ second
+
+
+def _multiply(a: int, b: int) -> int:
+    product = 0
+    while a:
+        if a & _ONE:
+            product ^= b
+        a = a << 1 & 0xFFFFFFFF
+        b = b >> 1 ^ _POLYNOMIAL if b & 1 else b >> 1
+    return product
+
+
+@lru_cache(maxsize=1024)
+def _shift(size: int) -> int:
+    """x^(8 size): the factor by which `size` more bytes move a checksum."""
+    if size <= 1:
+        return _ONE >> 8 * size
+    half = _shift(size // 2)
+    return _multiply(_multiply(half, half), _shift(size % 2))
