@@ -1,0 +1,1 @@
+"""Folders and byte ranges, local or remote. Nothing here knows what a checkpoint is."""

@@ -1,0 +1,228 @@
+"""Folders inside zip and tar archives, wherever the archive itself is.
+
+Members that are stored plainly are read in place. Compressed ones have no random access, so they
+are unpacked into a spool as far as reads need. Member names never become paths on disk.
+"""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import io
+import lzma
+import math
+import posixpath
+import struct
+import tarfile
+import threading
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from bundle.errors import CorruptError, UnsupportedError
+from bundle.storage.base import File, Folder, Kind
+from bundle.storage.spool import Spool
+
+_STEP = 1 << 20
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_UTF8_NAMES = 0x800
+_ENCRYPTED = 0x1
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\x00": lzma.open,
+}
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
+
+
+class FileObject(io.RawIOBase):
+    """A `File` as the standard library wants it, with a position."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(offset + (0, self._position, self._file.size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(min(len(buffer), self._file.size - self._position), 0)
+        self._file.read_into(self._position, memoryview(buffer)[:size])
+        self._position += size
+        return size
+
+
+@contextmanager
+def unpacking(path: str) -> Iterator[None]:
+    """Report what the standard library finds wrong with an archive as our errors."""
+    try:
+        yield
+    except (*_DAMAGE, EOFError, UnicodeError, struct.error) as error:
+        reason = f"the archive is damaged or incomplete ({error})"
+        raise CorruptError(reason, kind="bad-archive", file=path) from None
+    except NotImplementedError as error:
+        raise UnsupportedError(f"the archive cannot be unpacked ({error})", file=path) from None
+
+
+class _Member(File):
+    def __init__(self, archive: _Archive, read: Callable[[int, int], bytes], size: int) -> None:
+        self._archive, self._read = archive, read
+        self.size, self.version = size, archive.file.version
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = self._read(offset, size)
+        if len(data) != size:
+            reason = "a member of the archive is cut short"
+            raise CorruptError(reason, kind="bad-archive", file=self._archive.path)
+        return data
+
+    def changed(self) -> bool:
+        return self._archive.file.changed()
+
+
+class _Archive:
+    """The members of one archive."""
+
+    def __init__(self, folder: Folder, name: str, is_zip: bool) -> None:
+        self.place = folder, name, is_zip
+        self.path = folder.join(name)
+        self.file = folder.open(name)
+        self.folders: defaultdict[str, dict[str, Kind]] = defaultdict(dict)
+        self.members: dict[str, Callable[[], File]] = {}
+        self._lock = threading.Lock()
+        with unpacking(self.path):
+            for member, opener in self._zip_members() if is_zip else self._tar_members():
+                self._add(member, opener)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Archive, self.place
+
+    def _add(self, member: str, opener: Callable[[], File]) -> None:
+        *folders, name = posixpath.normpath("/" + member).lstrip("/").split("/")
+        inner = ""
+        for folder in folders:
+            self.folders[inner][folder] = "folder"
+            inner += folder + "/"
+        self.folders[inner][name] = "file"
+        self.members[inner + name] = opener
+
+    def _in_place(self, file: File, start: int, size: int) -> File:
+        def read(offset: int, count: int) -> bytes:
+            return file.read(start + offset, count) if start + offset + count <= file.size else b""
+
+        return _Member(self, read, size)
+
+    def _spool(self, open_stream: Callable[[], IO[bytes] | None]) -> Spool:
+        def parts() -> Iterator[bytes]:
+            # Streams share the archive's position.
+            with unpacking(self.path):
+                with self._lock:
+                    stream = open_stream()
+                while stream:
+                    with self._lock:
+                        part = stream.read(_STEP)
+                    if not part:
+                        return
+                    yield part
+
+        return Spool(parts())
+
+    def _zip_members(self) -> Iterator[tuple[str, Callable[[], File]]]:
+        archive = zipfile.ZipFile(FileObject(self.file))
+
+        def opener(info: zipfile.ZipInfo) -> Callable[[], File]:
+            def open_member() -> File:
+                if info.flag_bits & _ENCRYPTED:
+                    raise UnsupportedError("the archive needs a password", file=self.path)
+                if info.compress_type != zipfile.ZIP_STORED:
+                    return _Member(
+                        self, self._spool(lambda: archive.open(info)).read, info.file_size
+                    )
+                header = self._in_place(self.file, info.header_offset, _LOCAL_HEADER.size)
+                skip = header.size + sum(_LOCAL_HEADER.unpack(header.read(0, header.size)))
+                return self._in_place(self.file, info.header_offset + skip, info.file_size)
+
+            return open_member
+
+        for info in archive.infolist():
+            if not info.is_dir():
+                # Most archivers write UTF-8 without saying so.
+                encoding = "utf-8" if info.flag_bits & _UTF8_NAMES else "cp437"
+                yield info.filename.encode(encoding).decode(errors="replace"), opener(info)
+
+    def _tar_members(self) -> Iterator[tuple[str, Callable[[], File]]]:
+        file = self.file
+        head = file.read(0, min(file.size, 8))
+        for magic, decompress in _DECOMPRESSORS.items():
+            if head.startswith(magic):
+                stream = decompress(io.BufferedReader(FileObject(file), _STEP))
+                spool = self._spool(lambda: stream)  # noqa: B023
+                file = _Member(self, spool.read, spool.extend(math.inf))
+        archive = tarfile.TarFile(fileobj=io.BufferedReader(FileObject(file), 2048))
+
+        def opener(info: tarfile.TarInfo) -> Callable[[], File]:
+            def open_member() -> File:
+                if info.isfile() and not info.issparse():
+                    return self._in_place(file, info.offset_data, info.size)
+                try:  # A link to another member, or a file with holes.
+                    spool = self._spool(lambda: archive.extractfile(info))
+                    return _Member(self, spool.read, spool.extend(math.inf))
+                except (KeyError, RecursionError):
+                    raise FileNotFoundError(info.name) from None
+
+            return open_member
+
+        return ((info.name, opener(info)) for info in archive.getmembers() if not info.isdir())
+
+
+class ArchiveFolder(Folder):
+    """A folder in an archive."""
+
+    def __init__(self, archive: _Archive, inner: str, spelling: tuple[str, str]) -> None:
+        self._archive, self._inner, self._spelling = archive, inner, spelling
+        self.path = self.join("")
+        outer = archive.place[0]
+        self.threads, self.request_size, self.gap = outer.threads, outer.request_size, outer.gap
+
+    @classmethod
+    def top(cls, folder: Folder, name: str, is_zip: bool, spelling: tuple[str, str]) -> Folder:
+        """The top of an archive. `spelling` goes before and after a member's name in its path."""
+        return cls(_Archive(folder, name, is_zip), "", spelling)
+
+    def join(self, name: str) -> str:
+        return (self._inner + name).join(self._spelling)
+
+    @property
+    def identity(self) -> Hashable:
+        folder, name, _ = self._archive.place
+        return folder.identity, name, self._inner
+
+    def child(self, name: str) -> Folder:
+        return ArchiveFolder(self._archive, f"{self._inner}{name}/", self._spelling)
+
+    def split(self) -> tuple[Folder, str] | None:
+        above, slash, name = self._inner[:-1].rpartition("/")
+        return (ArchiveFolder(self._archive, above + slash, self._spelling), name) if name else None
+
+    def kind(self, name: str) -> Kind | None:
+        return self._archive.folders.get(self._inner, {}).get(name)
+
+    def list(self) -> dict[str, Kind]:
+        return dict(self._archive.folders.get(self._inner, {}))
+
+    def open(self, name: str) -> File:
+        if self.kind(name) != "file":
+            raise FileNotFoundError(self.join(name))
+        return self._archive.members[self._inner + name]()
+
+    def version(self, name: str) -> Hashable | None:
+        return self._archive.file.version if self.kind(name) == "file" else None

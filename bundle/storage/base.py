@@ -1,0 +1,171 @@
+"""The narrow door to storage: a folder, a file to read and a file being written."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from bundle.errors import UnsupportedError
+
+Kind = Literal["file", "folder"]
+
+_COPY_STEP = 4 << 20
+
+
+class File(ABC):
+    """One version of a file, open for reading from any thread. It closes when it is dropped."""
+
+    size: int
+    version: Hashable
+    """Differs for every file that has had this name."""
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> bytes:
+        """Exactly these bytes. EOFError means that the file is no longer the one opened."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill a buffer, as `read` would."""
+        buffer[:] = self.read(offset, len(buffer))
+
+    @abstractmethod
+    def changed(self) -> bool:
+        """Whether reads may have returned the bytes of another version."""
+
+    def map(self) -> memoryview:
+        """The whole file, read-only and without a copy."""
+        raise NotImplementedError
+
+
+class Sink(ABC):
+    """A new file, written from start to end."""
+
+    @abstractmethod
+    def write(self, data: bytes | memoryview) -> object:
+        """Append bytes."""
+
+    def reserve(self, size: int) -> None:  # noqa: B027
+        """A hint that exactly this many bytes come next."""
+
+    @abstractmethod
+    def finish(self, durable: bool) -> None:
+        """Complete the file; with `durable`, so that it survives a power cut."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Give up without raising. What was written may or may not remain."""
+
+
+class Folder(ABC):
+    """A place that holds files by name. Names are literal and have no separators.
+
+    Folders can be pickled, to send them to workers. They are read-only unless they say otherwise.
+    """
+
+    path: str
+    """As the user would write it: empty, or ending in a separator."""
+
+    local = False
+    """Whether files can be mapped, and a request costs next to nothing."""
+
+    # How to read from here: on how many threads (None: the cores), how many bytes to a request,
+    # and how many unwanted bytes cost less than a request of their own.
+    threads: int | None = None
+    request_size = 1 << 20
+    gap = 4 << 10
+
+    def join(self, name: str) -> str:
+        """The path of a name in this folder."""
+        return self.path + name
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two spellings of one folder."""
+        return self.path
+
+    @abstractmethod
+    def child(self, name: str) -> Folder:
+        """A folder in this one, which need not exist."""
+
+    @abstractmethod
+    def split(self) -> tuple[Folder, str] | None:
+        """The folder above and this folder's name in it; None at the top."""
+
+    @abstractmethod
+    def kind(self, name: str) -> Kind | None:
+        """What a name is. Where there are no real folders, a folder may give None."""
+
+    @abstractmethod
+    def list(self) -> dict[str, Kind]:
+        """The names here; none if the folder is absent or cannot be listed."""
+
+    @abstractmethod
+    def open(self, name: str) -> File:
+        """Open a file, or raise FileNotFoundError."""
+
+    def version(self, name: str) -> Hashable | None:
+        """The version of the file that has a name now, if one does."""
+        try:
+            return self.open(name).version
+        except FileNotFoundError:
+            return None
+
+    def _read_only(self) -> UnsupportedError:
+        return UnsupportedError(
+            "this place can be read but not written", kind="read-only", file=self.path
+        )
+
+    def make(self, durable: bool) -> None:
+        """Create this folder and those above it, where they are missing."""
+        raise self._read_only()
+
+    def create(self, name: str) -> Sink:
+        """Start a file under a name that is free."""
+        raise self._read_only()
+
+    @contextmanager
+    def writing(self, name: str, durable: bool) -> Iterator[Sink]:
+        """Create a file, and finish it unless the block raises."""
+        sink = self.create(name)
+        try:
+            yield sink
+            sink.finish(durable)
+        except BaseException:
+            sink.abandon()
+            raise
+
+    def move(self, source: Folder, name: str, to: str) -> None:
+        """Put a file of a folder inside this one in the place of `to`, in one step.
+
+        The old name may remain.
+        """
+        raise self._read_only()
+
+    def link(self, source: Folder, name: str, to: str, durable: bool) -> None:
+        """Give any file a second, free name here: by sharing its bytes, or else by a copy."""
+        file = source.open(name)
+        with self.writing(to, durable) as sink:
+            for offset in range(0, file.size, _COPY_STEP):
+                sink.write(file.read(offset, min(_COPY_STEP, file.size - offset)))
+
+    def remove(self, name: str) -> None:
+        """Remove a file, if it is there."""
+        raise self._read_only()
+
+    def remove_folder(self, name: str) -> None:
+        """Remove a folder of files, if it is there."""
+        folder = self.child(name)
+        for inner in folder.list():
+            folder.remove(inner)
+
+    def sync(self) -> None:  # noqa: B027
+        """Make the changes to this folder's names survive a power cut."""
+
+    @contextmanager
+    def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
+        """Hold a lock that ends with its process. Gives False if it is taken and `wait` is not set.
+
+        Storage without locks grants every request.
+        """
+        yield True

@@ -1,0 +1,205 @@
+"""Folders on this machine."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+
+from bundle.storage import system
+from bundle.storage.base import File, Folder, Kind, Sink
+
+_WRITE_BUFFER = 256 << 10
+
+
+def _version(status: os.stat_result) -> Hashable:
+    # Not the device, which differs between machines that mount one file system.
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class LocalFile(File):
+    """An open file, which stays the same file when its name is given to another."""
+
+    def __init__(self, path: str) -> None:
+        self._raw = io.FileIO(path)
+        # Not closed on request: a thread might be about to read from the descriptor's next owner.
+        weakref.finalize(self, self._raw.close)
+        status = os.fstat(self._raw.fileno())
+        self.size, self.version = status.st_size, _version(status)
+        self._lock = threading.Lock()
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._raw.fileno(), size, offset) if hasattr(os, "pread") else b""
+        if len(data) < size:
+            rest = memoryview(bytearray(size - len(data)))
+            self.read_into(offset + len(data), rest)
+            data += rest
+        return data
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while len(buffer):
+            if hasattr(os, "preadv"):
+                count = os.preadv(self._raw.fileno(), [buffer], offset)
+            else:
+                with self._lock:
+                    self._raw.seek(offset)
+                    count = self._raw.readinto(buffer)
+            if not count:
+                raise EOFError
+            offset, buffer = offset + count, buffer[count:]
+
+    def changed(self) -> bool:
+        return _version(os.fstat(self._raw.fileno())) != self.version
+
+    @cached_property
+    def _mapping(self) -> mmap.mmap:
+        return mmap.mmap(self._raw.fileno(), self.size, access=mmap.ACCESS_READ)
+
+    def map(self) -> memoryview:
+        return memoryview(self._mapping)
+
+
+class LocalSink(Sink):
+    """A new file. Small writes are gathered, and large ones go from the caller's buffer."""
+
+    def __init__(self, path: str) -> None:
+        self._file = io.BufferedWriter(io.FileIO(path, "x"), _WRITE_BUFFER)
+
+    def write(self, data: bytes | memoryview) -> object:
+        return self._file.write(data)
+
+    def reserve(self, size: int) -> None:
+        system.preallocate(self._file.fileno(), self._file.tell(), size)
+
+    def finish(self, durable: bool) -> None:
+        self._file.flush()
+        if durable:
+            system.sync(self._file.fileno())
+        self._file.close()
+
+    def abandon(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+
+
+class LocalFolder(Folder):
+    """A folder on this machine. It stays the same folder when the process changes its own."""
+
+    local = True
+
+    def __init__(self, path: str, absolute: str | None = None) -> None:
+        self.path = os.path.join(path, "")
+        self._absolute = absolute or (
+            path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        )
+
+    def _at(self, name: str) -> str:
+        return os.path.join(self._absolute, name)
+
+    @property
+    def identity(self) -> Hashable:
+        return os.path.normcase(os.path.realpath(self._absolute))
+
+    def child(self, name: str) -> LocalFolder:
+        return LocalFolder(self.join(name), self._at(name))
+
+    def split(self) -> tuple[LocalFolder, str] | None:
+        above, name = os.path.split(os.path.abspath(self._absolute))
+        shown = os.path.normpath(os.path.join(self.path, os.pardir))
+        return (LocalFolder("" if shown == os.curdir else shown, above), name) if name else None
+
+    def _status(self, name: str) -> os.stat_result | None:
+        try:
+            return os.stat(self._at(name))
+        except PermissionError:
+            raise
+        except (OSError, ValueError):  # Also names that no file can have.
+            return None
+
+    def kind(self, name: str) -> Kind | None:
+        status = self._status(name)
+        if status and stat.S_ISDIR(status.st_mode):
+            return "folder"
+        return "file" if status and stat.S_ISREG(status.st_mode) else None
+
+    def list(self) -> dict[str, Kind]:
+        try:
+            with os.scandir(self._absolute) as entries:
+                return {entry.name: "folder" if entry.is_dir() else "file" for entry in entries}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+
+    def open(self, name: str) -> File:
+        # Opening a named pipe would wait for ever.
+        if self.kind(name) != "file":
+            raise FileNotFoundError(self.join(name))
+        return LocalFile(self._at(name))
+
+    def version(self, name: str) -> Hashable | None:
+        status = self._status(name)
+        return status and _version(status)
+
+    def make(self, durable: bool) -> None:
+        if not os.path.isdir(self._absolute) and (parts := self.split()):
+            above, _ = parts
+            above.make(durable)
+            os.makedirs(self._absolute, exist_ok=True)
+            if durable:
+                above.sync()
+
+    def create(self, name: str) -> Sink:
+        return LocalSink(self._at(name))
+
+    def move(self, source: Folder, name: str, to: str) -> None:
+        assert isinstance(source, LocalFolder)
+        system.replace(source._at(name), self._at(to))
+
+    def link(self, source: Folder, name: str, to: str, durable: bool) -> None:
+        if isinstance(source, LocalFolder):
+            try:
+                os.link(os.path.realpath(source._at(name)), self._at(to))
+            except OSError:
+                pass  # Another device, or no hard links here. The copy reports any other cause.
+            else:
+                if durable:
+                    system.sync_existing(self._at(to))
+                return
+        super().link(source, name, to, durable)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._at(name))
+
+    def remove_folder(self, name: str) -> None:
+        super().remove_folder(name)
+        with suppress(FileNotFoundError):
+            os.rmdir(self._at(name))
+
+    def sync(self) -> None:
+        system.sync_existing(self._absolute)
+
+    @contextmanager
+    def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
+        while True:
+            descriptor = os.open(self._at(name), os.O_RDWR | os.O_CREAT, 0o666)
+            held = False
+            try:
+                if not system.lock(descriptor, wait):
+                    yield False
+                    return
+                # The last holder removed the file, so ours may no longer be the one with this name.
+                status = self._status(name)
+                if held := bool(status and os.path.samestat(status, os.fstat(descriptor))):
+                    yield True
+                    return
+            finally:
+                if held:
+                    system.unlock(descriptor, self._at(name))
+                else:
+                    os.close(descriptor)

@@ -1,0 +1,92 @@
+"""From a path or URL, as the user wrote it, to a folder and a name in it."""
+
+import os
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from bundle.errors import CheckpointNotFoundError
+from bundle.storage.base import Folder
+from bundle.storage.local import LocalFolder
+
+PathLike = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+_INSIDE_ARCHIVE = re.compile(r"(zip|tar)://(.*?)(?:::(.+))?", re.DOTALL)
+_ARCHIVE_NAME = re.compile(
+    r"\.(?:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)(?=[/\\?]|$)", re.IGNORECASE
+)
+_EXTRAS = {
+    "s3": ("s3", "s3fs"),
+    "s3a": ("s3", "s3fs"),
+    "gs": ("gcs", "gcsfs"),
+    "gcs": ("gcs", "gcsfs"),
+}
+
+
+def require(extra: str, purpose: str, *modules: str) -> None:
+    """Raise ImportError with the line that installs an extra, unless its modules are there."""
+    for module in modules:
+        if not find_spec(module):
+            install = f'pip install "tensorbundle[{extra}]"'
+            raise ModuleNotFoundError(f"{purpose} needs {module}: {install}", name=module)
+
+
+def resolve(path: PathLike, options: StorageOptions = None) -> tuple[Folder, str]:
+    """The folder and the last name of a path. The name is empty if it ends in a separator."""
+    text, options = os.fsdecode(path), options or {}
+    if match := _INSIDE_ARCHIVE.fullmatch(text):
+        kind, inner, outer = match.groups()
+        if not (outer := outer or options.get("fo")):
+            raise ValueError(f"{text} names no archive: write {kind}://inner/path::archive.{kind}")
+        outer = os.fsdecode(outer)
+        # As in fsspec, the options of a chained URL may be grouped by protocol.
+        rest = {key: value for key, value in options.items() if key != "fo"}
+        folder, name = _plain(outer, options.get(outer.partition("://")[0], rest))
+        return _inside(folder, name, kind == "zip", inner, (f"{kind}://", f"::{outer}"))
+    for match in _ARCHIVE_NAME.finditer(text):
+        outer, inner = text[: match.end()], text[match.end() :]
+        if inner.startswith("?"):
+            outer, inner = text, ""
+        folder, name = _plain(outer, options)
+        if folder.kind(name) == "file":
+            is_zip = match[0].lower() == ".zip"
+            return _inside(folder, name, is_zip, inner, (folder.join(name) + "/", ""))
+    return _plain(text, options)
+
+
+def _inside(
+    folder: Folder, name: str, is_zip: bool, inner: str, spelling: tuple[str, str]
+) -> tuple[Folder, str]:
+    from bundle.storage.archive import ArchiveFolder
+
+    if folder.kind(name) != "file":
+        raise CheckpointNotFoundError("there is no such archive", file=folder.join(name))
+    folder = ArchiveFolder.top(folder, name, is_zip, spelling)
+    *steps, last = re.split(r"[/\\]", inner)
+    for step in steps:
+        if step not in ("", "."):
+            folder = folder.child(step)
+    return folder, last
+
+
+def _plain(text: str, options: Mapping[str, Any]) -> tuple[Folder, str]:
+    match = _URL.match(text)
+    scheme = match[1].lower() if match else "file"
+    if scheme == "file":
+        text = os.path.expanduser(text[match.end() :] if match else text)
+        folder, name = os.path.split(text)
+        return (LocalFolder(text), "") if name in (".", "..") else (LocalFolder(folder), name)
+    if scheme in ("http", "https"):
+        require("remote", f"{scheme}://", "fsspec", "aiohttp")
+        from bundle.storage.web import WebFolder
+
+        return WebFolder.place(text, options)
+    extra, client = _EXTRAS.get(scheme, ("remote", "fsspec"))
+    require(extra, f"{scheme}://", client)
+    from bundle.storage.remote import RemoteFolder
+
+    folder, _, name = (text if text.count("/") > 2 else text + "/").rpartition("/")
+    return RemoteFolder.at(folder + "/", options), name
