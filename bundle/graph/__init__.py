@@ -1,0 +1,1 @@
+"""Object graphs and SavedModels: messages to objects and back, with no I/O."""

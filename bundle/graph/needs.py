@@ -1,0 +1,97 @@
+"""What a SavedModel's graph needs in order to load: valid ids, and tensors of the right kind."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from bundle import dtypes
+from bundle.graph import paths, saved_model
+from bundle.graph.objects import ObjectGraph
+from bundle.pb import model_pb2 as pb
+
+_VARIABLE_OPS = ("VariableV2", "VarHandleOp", "Variable")
+
+
+class Need(NamedTuple):
+    """A tensor that loading reads. `key` is None if the checkpoint does not know the variable."""
+
+    variable: str
+    key: str | None
+    dtype_name: str | None
+    shape: tuple[int | None, ...] | None
+
+    def accepts(self, dtype_name: str, shape: tuple[int, ...]) -> bool:
+        """Whether a tensor has the type and as much of the shape as the graph fixes."""
+        return self.dtype_name in (None, dtype_name) and (
+            self.shape is None
+            or (
+                len(self.shape) == len(shape)
+                and all(want in (None, got) for want, got in zip(self.shape, shape, strict=True))
+            )
+        )
+
+
+def bad_references(message: pb.MetaGraphDef) -> Iterator[str]:
+    """A description of each node id and asset index that is out of range."""
+    nodes, assets = message.object_graph_def.nodes, len(message.asset_file_def)
+    for id, node in enumerate(nodes):
+        if node.HasField("asset") and not 0 <= node.asset.asset_file_def_index < assets:
+            yield f"object {id} refers to asset {node.asset.asset_file_def_index} of {assets}"
+        references = [("child", child.node_id) for child in node.children]
+        for slot in node.slot_variables:
+            references.append(("variable", slot.original_variable_node_id))
+            references.append(("slot", slot.slot_variable_node_id))
+        for saveable in node.saveable_objects.values():
+            references.append(("save function", saveable.save_function))
+            references.append(("restore function", saveable.restore_function))
+        for what, target in references:
+            if not 0 <= target < len(nodes):
+                yield f"the {what} of object {id} is node {target} of {len(nodes)}"
+
+
+def needs(message: pb.MetaGraphDef, objects: ObjectGraph | None) -> Iterator[Need]:
+    """The tensors that a graph restores."""
+    if not message.object_graph_def.nodes:
+        # Given an object graph, TF1's saver finds variables under other keys than it lists.
+        yield from () if objects else _restored_by_saver(message)
+        return
+    for saved, path, node in saved_model.walk(message, objects):
+        # A registered saver chooses its own keys.
+        if saved.HasField("variable") and not saved.registered_saver:
+            keys = [a.key for a in node.attributes if a.name == paths.VARIABLE] if node else []
+            # Some variables, such as a distributed one's parts, are saved by what holds them.
+            if keys or not node:
+                variable = saved.variable
+                shape = saved_model.shape_of(variable.shape)
+                key = keys[0] if keys else None
+                yield Need(path, key, dtypes.name_in_graph(variable.dtype), shape)
+
+
+def _restored_by_saver(message: pb.MetaGraphDef) -> Iterator[Need]:
+    """What the restore operations behind a TF1 graph's saver read; others serve warm starts."""
+    nodes = {node.name: node for node in message.graph_def.node}
+
+    def source(input: str) -> str:
+        return input.removeprefix("^").partition(":")[0]
+
+    stack = [source(message.saver_def.restore_op_name)]
+    seen = set(stack)
+    while stack:
+        if (node := nodes.get(stack.pop())) is None:
+            continue
+        fresh = set(map(source, node.input)) - seen
+        seen |= fresh
+        stack += sorted(fresh)
+        if node.op.startswith("Restore") and len(node.input) > 1 and source(node.input[1]) in nodes:
+            keys = nodes[source(node.input[1])].attr["value"].tensor.string_val
+            types = [*node.attr["dtypes"].list.type, *[0] * len(keys)]
+            for key, type in zip(keys, types, strict=False):
+                name = key.decode("utf-8", "surrogateescape")
+                yield Need(name, name, dtypes.name_in_graph(type), _declared_shape(nodes.get(name)))
+
+
+def _declared_shape(node: pb.GraphDef.NodeDef | None) -> tuple[int | None, ...] | None:
+    if node is None or node.op not in _VARIABLE_OPS or "shape" not in node.attr:
+        return None
+    shape = saved_model.shape_of(node.attr["shape"].shape)
+    # The oldest operation writes an unknown shape as it does a scalar's.
+    return None if node.op == "Variable" and not shape else shape
