@@ -1,0 +1,1 @@
+"""From a path to a checkpoint, and from a checkpoint to arrays."""

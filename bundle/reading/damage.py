@@ -1,0 +1,54 @@
+"""Collecting damage, so that one pass finds all of it and one cause is one finding."""
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bundle.errors import DAMAGE, BundleError
+from bundle.format.records import Piece
+
+
+class Misread(Exception):
+    """A piece is not in its file as the index says. The cause takes a look at the whole file."""
+
+    def __init__(self, piece: Piece) -> None:
+        self.piece = piece
+
+
+class Damage:
+    """What went wrong so far, on any thread."""
+
+    def __init__(self) -> None:
+        self.misreads: list[tuple[str, Piece]] = []
+        self._errors: dict[tuple[str, str | None, str], BundleError] = {}
+        self._lock = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self.misreads or self._errors)
+
+    def add(self, error: BundleError) -> None:
+        """Note an error, or add its tensors to an earlier one that says the same."""
+        with self._lock:
+            key = error.kind, error.file, error.reason
+            if key not in self._errors:
+                self._errors[key] = copy.copy(error)
+                self._errors[key].tensors = []
+            self._errors[key].tensors += error.tensors
+
+    @contextmanager
+    def catching(self, name: str, file: str) -> Iterator[None]:
+        """Note, instead of raising, what goes wrong with one tensor inside the block."""
+        try:
+            yield
+        except Misread as misread:
+            self.misreads.append((name, misread.piece))
+        except DAMAGE as error:
+            self.add(error.at(file, name))
+
+    @property
+    def errors(self) -> list[BundleError]:
+        """The errors whose cause is known."""
+        for error in self._errors.values():
+            error.tensors = sorted(set(error.tensors))
+        return list(self._errors.values())

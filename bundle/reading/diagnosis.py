@@ -1,0 +1,173 @@
+"""Why pieces of a V2 checkpoint could not be read: one finding for each cause."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from bundle.errors import CorruptError, some
+from bundle.format import filenames, signatures
+from bundle.format.records import Piece, Record
+from bundle.format.span import WINDOW
+from bundle.reading.catalog_v2 import V2Catalog
+from bundle.storage.base import File
+
+Misreads = list[tuple[str, Piece]]
+
+_SAMPLE = 16
+_SAMPLE_BYTES = 64 << 20
+# Fewer zeros than this end many an intact file.
+_ZERO_TAIL = 64
+_MOST_SINGLE_FINDINGS = 20
+
+
+@dataclass
+class _Expected:
+    """What the index expects of a shard, with a sample of its pieces."""
+
+    size: int = 0
+    sample: list[tuple[int, int, Record, Piece]] = field(default_factory=list)
+
+
+class Diagnosis:
+    """Looks at the shards behind failed reads."""
+
+    def __init__(self, catalog: V2Catalog, is_intact: Callable[[Record, Piece], bool]) -> None:
+        self._catalog, self._files, self._is_intact = catalog, catalog.files, is_intact
+        self._foreign: dict[int, bool] = {}
+
+    @cached_property
+    def _expected(self) -> dict[int, _Expected]:
+        shards: dict[int, _Expected] = defaultdict(_Expected)
+        records = self._catalog.scan(on_damage=lambda error: None)
+        for number, (record, piece) in enumerate((r, p) for r in records for p in r.pieces):
+            if piece.size:
+                shard = shards[piece.shard_id]
+                shard.size = max(shard.size, piece.offset + piece.size)
+                # Choosing by checksum is as good as at random, and the same every time.
+                keep = heapq.heappush if len(shard.sample) < _SAMPLE else heapq.heappushpop
+                keep(shard.sample, (piece.crc32c or 0, number, record, piece))
+        return shards
+
+    def explain(self, misreads: Misreads) -> list[CorruptError]:
+        """The findings for some failed reads."""
+        if not misreads:
+            return []
+        # Another writer, such as TensorFlow, may be halfway through an overwrite.
+        self._files.check_current()
+        by_shard: dict[int, Misreads] = defaultdict(list)
+        for name, piece in sorted(misreads):
+            by_shard[piece.shard_id].append((name, piece))
+        findings: list[CorruptError] = []
+        missing = []
+        for shard_id, failed in sorted(by_shard.items()):
+            try:
+                with self._files.reading(self._catalog.shard_name(shard_id), checked=False) as file:
+                    findings += self._examine(shard_id, file, failed)
+            except FileNotFoundError:
+                missing.append(shard_id)
+        if missing:
+            failed = [misread for shard_id in missing for misread in by_shard[shard_id]]
+            findings.insert(0, self._finding("missing-shard", self._absence(missing), failed))
+        return findings
+
+    def _finding(self, kind: str, reason: str, failed: Misreads) -> CorruptError:
+        file = self._catalog.shard_path(failed[0][1].shard_id)
+        return CorruptError(reason, kind=kind, file=file, tensors=sorted({n for n, _ in failed}))
+
+    def _examine(self, shard_id: int, file: File, failed: Misreads) -> Iterator[CorruptError]:
+        needed = self._expected[shard_id].size
+        if error := signatures.stand_in(file.read(0, min(file.size, signatures.HEAD_SIZE))):
+            yield self._finding(error.kind, error.reason, failed)
+            return
+        cut_off, failed = _split(failed, lambda p: p.size > 0 and p.offset + p.size > file.size)
+        zeros_from = _zeros_from(file) if failed else file.size
+        zeroed, failed = _split(
+            failed,
+            lambda p: (
+                p.size > 0
+                and (p.offset >= zeros_from or p.offset + p.size >= zeros_from + _ZERO_TAIL)
+            ),
+        )
+        if zeroed:  # Then the piece in which the zeros begin has the same cause.
+            begun, failed = _split(failed, lambda p: p.offset + p.size > zeros_from)
+            zeroed += begun
+        if (failed or not zeroed) and self._is_foreign(shard_id, file.size, zeros_from, failed):
+            sizes = f" (it has {file.size:,} bytes, and the index expects {needed:,})"
+            reason = "hardly any tensor in it matches the index, so it seems to belong to a"
+            reason += " different checkpoint" + (sizes if file.size != needed else "")
+            yield self._finding("foreign-data", reason, cut_off + zeroed + failed)
+            return
+        if cut_off:
+            reason = f"it is truncated: {file.size:,} bytes are present and {needed:,} are needed"
+            yield self._finding("truncated", reason, cut_off)
+        if zeroed:
+            reason = (
+                f"its last {file.size - zeros_from:,} bytes are zeros where the checksums expect"
+                " data, as after an interrupted download or copy"
+            )
+            yield self._finding("zero-filled", reason, zeroed)
+        many = len(failed) > _MOST_SINGLE_FINDINGS
+        for group in [failed] if many else [[misread] for misread in failed]:
+            start = min(piece.offset for _, piece in group)
+            end = max(piece.offset + piece.size for _, piece in group)
+            reason = (
+                f"bytes {start:,} to {end:,} do not match their checksum: they are damaged, or"
+                " from another save"
+            )
+            yield self._finding("checksum", reason, group)
+
+    def _is_foreign(self, shard_id: int, size: int, zeros_from: int, failed: Misreads) -> bool:
+        """Whether so much of a shard is wrong that stray damage is an unlikely cause."""
+        if shard_id not in self._foreign:
+            expected, known = self._expected[shard_id], {piece for _, piece in failed}
+            budget, results = _SAMPLE_BYTES, []
+            for _, _, record, piece in expected.sample:
+                if piece in known:
+                    results.append(False)
+                elif piece.offset + piece.size <= zeros_from and piece.size <= budget:
+                    budget -= piece.size
+                    results.append(self._is_intact(record, piece))
+            bad = results.count(False)
+            # Two saves of one model have the same size, and share their graph and constants.
+            self._foreign[shard_id] = (bad >= 6 and 3 * bad >= 2 * len(results)) or (
+                bad == len(results) and bad >= (1 if size != expected.size else 3)
+            )
+        return self._foreign[shard_id]
+
+    def _absence(self, shard_ids: list[int]) -> str:
+        names = [self._catalog.shard_name(shard_id) for shard_id in shard_ids]
+        reason = f"data file {shard_ids[0] + 1} of {self._catalog.num_shards} is missing"
+        if len(names) > 1:
+            reason = f"{len(names):,} data files are missing: {some(names, 3)}"
+        if similar := self._strays():
+            reason += f"; perhaps renamed to {some(similar, 3)}"
+        return reason
+
+    def _strays(self) -> list[str]:
+        """Files that look like data files, and that no index beside them can be using."""
+        listing = self._files.folder.list()
+
+        def is_stray(name: str) -> bool:
+            match = filenames.SHARD.fullmatch(name)
+            if match and match["stem"] == self._catalog.stem:
+                return int(match["count"]) != self._catalog.num_shards
+            return filenames.index(match["stem"]) not in listing if match else ".data" in name
+
+        return sorted(filter(is_stray, listing))
+
+
+def _split(failed: Misreads, test: Callable[[Piece], bool]) -> tuple[Misreads, Misreads]:
+    return [m for m in failed if test(m[1])], [m for m in failed if not test(m[1])]
+
+
+def _zeros_from(file: File) -> int:
+    """The offset after the last byte that is not zero."""
+    end, step = file.size, 4096
+    while end:
+        start = max(end - step, 0)
+        if kept := len(file.read(start, end - start).rstrip(b"\0")):
+            return start + kept
+        end, step = start, WINDOW
+    return 0
