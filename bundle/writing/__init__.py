@@ -1,0 +1,1 @@
+"""From arrays to shards, and from shards to one commit."""

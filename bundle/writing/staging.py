@@ -1,0 +1,73 @@
+"""A private folder beside the destination, in which a save builds its files.
+
+A save holds a lock inside its staging folder for as long as it lives. So a later save can tell
+the leftovers of a dead writer, which it removes, from the work of a live one.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Self
+
+from bundle.format import filenames
+from bundle.storage.base import Folder, Sink
+
+_ALIVE = "alive"
+
+
+class Staging:
+    """The files of one save to `stem` in `destination`. Closing it removes what is still here."""
+
+    def __init__(self, destination: Folder, stem: str, durable: bool) -> None:
+        self.destination, self.stem, self.durable = destination, stem, durable
+        self._name = filenames.staging(stem, os.urandom(5).hex())
+        self.folder = destination.child(self._name)
+        self._alive = ExitStack()
+        destination.make(durable)
+        try:
+            # Under the lock, so that nobody finds this folder before it shows that it is alive.
+            with self.exclusive():
+                self._clear_leftovers()
+                self.folder.make(durable=False)
+                self._alive.enter_context(self.folder.lock(_ALIVE))
+        except BaseException:
+            self.close()
+            raise
+
+    def exclusive(self) -> AbstractContextManager[bool]:
+        """Keep other writers to this prefix waiting."""
+        return self.destination.lock(filenames.lock(self.stem))
+
+    def _clear_leftovers(self) -> None:
+        for name, kind in self.destination.list().items():
+            match = filenames.STAGING.fullmatch(name) if kind == "folder" else None
+            if match and match["stem"] == self.stem:
+                # Its owner may be removing it just now, or be another user.
+                with suppress(OSError):
+                    with self.destination.child(name).lock(_ALIVE, wait=False) as is_dead:
+                        pass
+                    if is_dead:
+                        self.destination.remove_folder(name)
+
+    def close(self) -> None:
+        """Remove the staging folder. If that fails, the next save will."""
+        self._alive.close()
+        with suppress(OSError):
+            self.destination.remove_folder(self._name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@contextmanager
+def replacing(folder: Folder, name: str, durable: bool) -> Iterator[Sink]:
+    """Write one file, which takes the place of any other only once it is whole."""
+    with Staging(folder, name, durable) as staging:
+        with staging.folder.writing("file", durable) as sink:
+            yield sink
+        folder.move(staging.folder, "file", name)
+        if durable:
+            folder.sync()

@@ -1,0 +1,104 @@
+"""From whatever people pass to names and streams, or to an error that says why not."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bundle import dtypes
+from bundle.dtypes import DataType
+from bundle.format import records
+from bundle.format.stream import StoredTensor, StoredTensors, Stream
+from bundle.format.variants import Variant
+
+_SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as `"500MB"` (powers of 1000) or `"2GiB"`."""
+    if isinstance(size, str):
+        if not (match := _SIZE.fullmatch(size)):
+            raise ValueError(f"{size!r} is not a size such as 1000000, '500MB' or '2GiB'")
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        size = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    if size < 1:
+        raise ValueError(f"a size must be at least 1 byte, not {size}")
+    return int(size)
+
+
+def as_key(name: str | bytes) -> bytes:
+    """The key of a name that a checkpoint can hold."""
+    if not isinstance(name, str | bytes):
+        raise TypeError(f"a tensor's name must be a string, not {name!r}")
+    try:
+        key = records.encode_name(name) if isinstance(name, str) else name
+    except UnicodeEncodeError:
+        raise ValueError(f"the name {name!r} has no UTF-8 form") from None
+    if not key:
+        raise ValueError("a tensor's name cannot be empty")
+    if key[0] == 0 and records.is_slice_key(key):
+        raise ValueError(f"the name {name!r} has the form that is reserved for slices")
+    return key
+
+
+def items_of(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The names and values of a mapping, by the fastest way."""
+    if isinstance(tensors, StoredTensors):
+        return tensors._streams()
+    if not hasattr(tensors, "items"):
+        raise TypeError(f"tensors must be a mapping of names, not {type(tensors).__name__}")
+    return iter(tensors.items())
+
+
+def size_of(name: str, value: Any) -> int:
+    """About how many bytes a value has, without reading it if it can say."""
+    return int(value.nbytes if hasattr(value, "nbytes") else as_stream(name, value).nbytes)
+
+
+def as_stream(name: str, value: Any) -> Stream:
+    """The values of an array-like or of a stored tensor."""
+    if type(value) is not np.ndarray:
+        if isinstance(value, Stream):
+            return value
+        if isinstance(value, StoredTensor):
+            return value._stream()
+        value = _as_array(name, value)
+    if stored_type := dtypes.from_numpy(value.dtype):
+        return Stream.of_array(stored_type, value[stored_type.name] if value.dtype.names else value)
+    if value.dtype.kind not in "OSUT":
+        raise TypeError(f"tensor {name!r} has the type {value.dtype}, which TensorFlow lacks")
+    return Stream.of_array(*_as_objects(name, value))
+
+
+def _as_array(name: str, value: Any) -> NDArray[Any]:
+    if hasattr(value, "mask") and np.ma.is_masked(value):
+        raise TypeError(f"tensor {name!r} has masked values, which a checkpoint cannot mark")
+    try:
+        array = np.asarray(value)
+        # numpy's own strings drop trailing NULs, and would turn numbers among them into text.
+        if array.dtype.kind in "SU" and not hasattr(value, "dtype"):
+            array = np.array(value, object)
+    except (TypeError, ValueError, RuntimeError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"tensor {name!r} cannot be made an array: {error}") from error
+    return array
+
+
+def _as_objects(name: str, array: NDArray[Any]) -> tuple[DataType, NDArray[Any]]:
+    """An object array of `bytes` or of `Variant`."""
+    items = array.ravel().tolist()
+    kinds = set(map(type, items))
+    if kinds == {Variant}:
+        return dtypes.VARIANT, array
+    if odd := [kind.__name__ for kind in kinds if not issubclass(kind, str | bytes)]:
+        hint = "; use save_tree for nested dicts" if "dict" in odd else ""
+        raise TypeError(f"tensor {name!r} holds {min(odd)} objects, which TensorFlow lacks{hint}")
+    if kinds != {bytes} or array.dtype != object:
+        try:
+            encoded = (records.encode_name(i) if isinstance(i, str) else bytes(i) for i in items)
+            array = np.fromiter(encoded, object, len(items)).reshape(array.shape)
+        except UnicodeEncodeError as error:
+            raise ValueError(f"tensor {name!r} holds text with no UTF-8 form: {error}") from None
+    return dtypes.STRING, array
