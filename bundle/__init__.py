@@ -1,0 +1,97 @@
+"""Read, write and verify TensorFlow checkpoints without TensorFlow.
+
+The names in `__all__`, `bundle.compat` and `bundle.dask` are public. Other modules are not.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from bundle import compat as compat
+    from bundle import dask as dask
+    from bundle.errors import (
+        BundleError,
+        CheckpointNotFoundError,
+        CheckpointReplacedError,
+        CorruptError,
+        UnsupportedError,
+    )
+    from bundle.format.records import Piece
+    from bundle.format.variants import Variant
+    from bundle.graph.objects import ObjectGraph
+    from bundle.graph.saved_model import SavedModel
+    from bundle.reading.checkpoint import Checkpoint, Tensor, load, open
+    from bundle.tools.average import average
+    from bundle.tools.convert import Conversion, convert
+    from bundle.tools.diff import Diff, diff
+    from bundle.tools.merge import merge
+    from bundle.tools.stats import Stats, stats
+    from bundle.tools.trees import load_tree, save_tree
+    from bundle.tools.verify import Problem, Report, verify
+    from bundle.writing.writer import Writer, create, save
+
+__all__ = [
+    "BundleError",
+    "Checkpoint",
+    "CheckpointNotFoundError",
+    "CheckpointReplacedError",
+    "Conversion",
+    "CorruptError",
+    "Diff",
+    "ObjectGraph",
+    "Piece",
+    "Problem",
+    "Report",
+    "SavedModel",
+    "Stats",
+    "Tensor",
+    "UnsupportedError",
+    "Variant",
+    "Writer",
+    "average",
+    "convert",
+    "create",
+    "diff",
+    "load",
+    "load_tree",
+    "merge",
+    "open",
+    "save",
+    "save_tree",
+    "stats",
+    "verify",
+]
+
+# Each is imported on first use, so that listing a checkpoint does not wait for numpy.
+_HOMES = {
+    "errors": [name for name in __all__ if name.endswith("Error")],
+    "format.records": ["Piece"],
+    "format.variants": ["Variant"],
+    "graph.objects": ["ObjectGraph"],
+    "graph.saved_model": ["SavedModel"],
+    "reading.checkpoint": ["Checkpoint", "Tensor", "load", "open"],
+    "tools.average": ["average"],
+    "tools.convert": ["Conversion", "convert"],
+    "tools.diff": ["Diff", "diff"],
+    "tools.merge": ["merge"],
+    "tools.stats": ["Stats", "stats"],
+    "tools.trees": ["load_tree", "save_tree"],
+    "tools.verify": ["Problem", "Report", "verify"],
+    "writing.writer": ["Writer", "create", "save"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("compat", "dask"):
+            return import_module(f"bundle.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"bundle.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'bundle' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__", "compat"]

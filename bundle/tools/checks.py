@@ -1,0 +1,129 @@
+"""What `verify` checks besides the tensors: the graphs, and the files that lie around."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from bundle.errors import DAMAGE, BundleError, CorruptError, some
+from bundle.format import filenames
+from bundle.graph import needs, saved_model
+from bundle.graph.objects import ObjectGraph, keys_of
+from bundle.pb import model_pb2
+from bundle.reading import locate
+from bundle.reading.damage import Damage
+from bundle.reading.reader import Reader
+from bundle.storage.base import Folder
+
+
+def graph_problems(reader: Reader, comparable: bool) -> list[BundleError]:
+    """Faults in the graphs and, if the tensors are `comparable`, between them and the graphs."""
+    damage = Damage()
+    objects = None
+    try:
+        objects = reader.object_graph if comparable else None
+    except DAMAGE as error:
+        damage.add(error)
+        comparable = False
+    if objects:
+        names = sorted(reader.names)
+        attributes = (attribute for node in objects.nodes for attribute in node.attributes)
+        if absent := [a.key for a in attributes if not keys_of(a, names)]:
+            reason = "the object graph names tensors that the checkpoint lacks"
+            damage.add(
+                CorruptError(reason, kind="missing-tensor", file=reader.path, tensors=absent)
+            )
+    if graph_file := reader.location.graph_file:
+        folder, name = graph_file
+        try:
+            for graph in reader.model_message.meta_graphs if reader.model_message else ():
+                found = [*_reference_problems(graph), *_asset_problems(graph, folder)]
+                for problem in (*found, *(_unmet(graph, reader, objects) if comparable else ())):
+                    damage.add(problem.at(folder.join(name)))
+        except DAMAGE as error:
+            damage.add(error.at(folder.join(name)))
+    return damage.errors
+
+
+def _reference_problems(graph: model_pb2.MetaGraphDef) -> Iterator[BundleError]:
+    if faults := list(needs.bad_references(graph)):
+        more = f", and {len(faults) - 3:,} more" if len(faults) > 3 else ""
+        yield CorruptError(f"ids are out of range: {'; '.join(faults[:3])}{more}", kind="bad-graph")
+
+
+def _asset_problems(graph: model_pb2.MetaGraphDef, model: Folder) -> Iterator[BundleError]:
+    for filename in sorted({file.filename for file in saved_model.asset_files(graph)}):
+        if not saved_model.stays_inside(filename):
+            reason = f"the asset {filename!r} leads out of the model's folder, and was not followed"
+            yield CorruptError(reason, kind="unsafe-asset")
+            continue
+        folder = model
+        *steps, name = [filenames.ASSETS, *(s for s in filename.split("/") if s not in ("", "."))]
+        for step in steps:
+            folder = folder.child(step)
+        if not folder.kind(name):
+            reason = f"the asset {filename!r} is missing"
+            yield CorruptError(reason, kind="missing-asset", file=folder.join(name))
+
+
+def _unmet(
+    graph: model_pb2.MetaGraphDef, reader: Reader, objects: ObjectGraph | None
+) -> Iterator[BundleError]:
+    for need in needs.needs(graph, objects):
+        with suppress(*DAMAGE):  # A bad entry has its own finding.
+            record = reader.find(need.key)
+            # So has a key that the object graph names.
+            if record is None and not (objects and need.key):
+                reason = "the model has variables that the checkpoint lacks"
+                yield CorruptError(reason, kind="missing-tensor", tensors=[need.variable])
+            elif record and not need.accepts(record.type.name, record.shape):
+                wanted = "any shape" if need.shape is None else list(need.shape)
+                reason = (
+                    f"the variable {need.variable!r} is {need.dtype_name} {wanted}, but its tensor"
+                    f" is {record.type.name} {list(record.shape)}"
+                )
+                yield CorruptError(reason, kind="variable-mismatch", tensors=[record.name])
+
+
+def harmless_findings(reader: Reader) -> Iterator[BundleError]:
+    """What is untidy, but does not keep the checkpoint from being read."""
+    folder, stem, catalog = reader.location.folder, reader.location.stem, reader.catalog
+    if not all(table.spare_bytes_intact() for table in catalog.tables):
+        reason = "bytes that no reader uses, in the footer or the meta-index, have been changed"
+        yield BundleError(reason, kind="spare-bytes", file=reader.path)
+    # Being allowed to read a checkpoint is not being allowed to look around.
+    with suppress(PermissionError):
+        yield from _file_findings(reader, folder, stem)
+        yield from _state_findings(folder)
+
+
+def _file_findings(reader: Reader, folder: Folder, stem: str) -> Iterator[BundleError]:
+    listing, count = list(folder.list()), reader.catalog.num_shards
+    shards = filenames.shards_among(listing, stem)
+    matches = map(filenames.LEFTOVER.fullmatch, listing)
+    leftovers = [match[0] for match in matches if match and match["stem"] == stem]
+    for name in sorted(leftovers + [name for name in shards if shards[name] != count]):
+        reason = "it is left over from another save, or belongs to one that is under way"
+        yield BundleError(reason, kind="leftover", file=folder.join(name))
+    present = sum(shards[name] == count for name in shards)
+    if reader.location.format == "v2" and 0 < present < count:
+        reason = f"only {present:,} of its {count:,} data files are here"
+        yield BundleError(reason, kind="absent-shard", file=reader.path)
+
+
+def _state_findings(folder: Folder) -> Iterator[BundleError]:
+    try:
+        state = locate.read_state(folder)
+    except CorruptError as error:
+        yield error
+        return
+    if state is None:
+        return
+    recorded = state.model_checkpoint_path
+    if not (found := locate.beside_state(folder, recorded)):
+        what = "which is not in this folder"
+    elif re.search(r"^[/\\]|:[/\\]|\.\.[/\\]", recorded) and not locate.leads_to(recorded, found):
+        what = "a path from before the folder was moved or copied"
+    else:
+        return
+    reason = f"the state file is stale: it names {some([recorded])}, {what}"
+    yield BundleError(reason, kind="stale-state", file=folder.join(filenames.STATE))
