@@ -1,0 +1,1 @@
+"""The `tensorbundle` command: parses arguments, calls the library and prints."""

@@ -1,0 +1,84 @@
+"""`verify` and `diff`: is it intact, and is it the same?"""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import bundle
+from bundle.cli.options import json_option, storage_option, threads_option
+from bundle.cli.terminal import (
+    complain,
+    counted,
+    progress_bar,
+    say,
+    say_json,
+    say_table,
+    shape_text,
+    size_text,
+)
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@click.option("--finite", is_flag=True, help="Also fail on NaN or infinity.")
+@json_option
+@threads_option
+@storage_option
+def verify(paths: tuple[str, ...], as_json: bool, **options: Any) -> int:
+    """Check that checkpoints are intact, and say what is wrong with those that are not."""
+    status, results = 0, []
+    for path in paths:
+        try:
+            with progress_bar(path) as progress:
+                report = bundle.verify(path, progress=progress, **options)
+        except OSError as error:  # Not found or not reachable: the others are still checked.
+            complain(str(error))
+            status = 2
+            results.append({"path": path, "ok": False, "error": str(error)})
+            continue
+        status = max(status, int(not report.ok))
+        results.append({"path": path, "ok": report.ok, **asdict(report)})
+        if as_json:
+            continue
+        if report.ok:
+            content = f"{counted(report.num_tensors, 'tensor')}, {size_text(report.nbytes)}"
+            say(f"{report.prefix}: OK ({content})")
+        else:
+            say(f"{report.prefix}: FAILED ({counted(len(report.problems), 'problem')})")
+        say(*(f"  {problem.kind}: {problem}" for problem in report.problems))
+        say(*(f"  warning: {warning}" for warning in report.warnings))
+    if as_json:
+        say_json({"ok": not status, "checkpoints": results})
+    return status
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--rtol", default=0.0, help="Tolerance relative to B's value.")
+@click.option("--atol", default=0.0, help="Absolute tolerance.")
+@json_option
+@threads_option
+@storage_option
+def diff(a: str, b: str, as_json: bool, **options: Any) -> int:
+    """Compare the tensors of two checkpoints, however each is stored."""
+    with progress_bar("comparing") as progress:
+        found = bundle.diff(a, b, progress=progress, **options)
+    if as_json:
+        changed = {name: change._asdict() for name, change in found.changed.items()}
+        say_json({"equal": found.equal, **asdict(found), "changed": changed})
+        return int(not found.equal)
+    rows = [("added", name, "") for name in found.added]
+    rows += [("removed", name, "") for name in found.removed]
+    rows += [("reshaped", n, " -> ".join(map(shape_text, s))) for n, s in found.reshaped.items()]
+    rows += [("retyped", name, " -> ".join(types)) for name, types in found.retyped.items()]
+    for name, change in found.changed.items():
+        detail = f"{change.differing:,} of {counted(change.size, 'value')}"
+        if change.max_abs is not None:
+            detail += f", largest difference {change.max_abs:.4g} (relative {change.max_rel:.4g})"
+        rows.append(("changed", name, detail))
+    say_table(rows)
+    if found.equal:
+        say(f"equal: {counted(found.num_compared, 'tensor')}")
+    return int(not found.equal)

@@ -1,0 +1,70 @@
+"""The command's entry point, which turns errors into sentences and exit statuses."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+import bundle
+from bundle.cli import checking, listing, producing, values
+from bundle.cli.terminal import complain
+from bundle.errors import DAMAGE, BundleError
+
+# What a shell reports for a program that SIGINT or SIGPIPE has ended.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(bundle.__version__, prog_name="tensorbundle")
+def cli() -> None:
+    """Read, write and verify TensorFlow checkpoints without TensorFlow.
+
+    A path is a prefix, any file of a checkpoint, a training folder, a SavedModel, an archive or a
+    URL. Exit status: 0 fine; 1 damaged or different; 2 wrong usage, or nothing found.
+    """
+
+
+for command in (
+    *(listing.ls, listing.info, values.show, values.stats, checking.verify, checking.diff),
+    *(producing.convert, producing.average, producing.merge),
+):
+    cli.add_command(command)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            with cli.make_context("tensorbundle", list(arguments)) as context:
+                status = cli.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.ClickException as error:
+        error.show()
+        return 2
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Or Python would complain when it flushes on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except (BundleError, OSError, ValueError, TypeError, LookupError, ImportError) as error:
+        complain(str(error.args[0] if isinstance(error, KeyError) else error))
+        return 1 if isinstance(error, DAMAGE) and error.kind != "read-only" else 2
+    except MemoryError:
+        complain("there is not enough memory for this")
+        return 2
+    return int(status or 0)
+
+
+def main() -> NoReturn:
+    """Run the command line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,50 @@
+"""The options that several commands share."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+# Anything else, a number included, stays a string: keys and passwords can look like anything.
+_JSON = re.compile(r'true|false|null|[{\["].*', re.DOTALL)
+
+
+def _parse_options(context: click.Context, _: click.Parameter, texts: Sequence[str]) -> Any:
+    options = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise click.BadParameter("write it as KEY=VALUE")
+        try:
+            options[key] = json.loads(value) if _JSON.fullmatch(value) else value
+        except ValueError as error:
+            raise click.BadParameter(f"the value of {key} is not JSON: {error}") from None
+    return options
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+storage_option = click.option(
+    "--storage-option",
+    "storage_options",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_parse_options,
+    help="An option for a URL's client, such as anon=true. Repeatable.",
+)
+threads_option = click.option(
+    "--threads", type=click.IntRange(min=1), help="Threads to use. [default: the cores]"
+)
+force_option = click.option("--force", "-f", is_flag=True, help="Replace an existing destination.")
+state_option = click.option(
+    "--update-state", is_flag=True, help="Record the result in its folder's `checkpoint` file."
+)
+format_option = click.option(
+    "--format",
+    type=click.Choice(["v2", "v1", "safetensors", "npz"]),
+    help="The destination's format. [default: by its name, or v2]",
+)
+shard_option = click.option(
+    "--max-shard-size", metavar="SIZE", help="Spread the values over files of this size, e.g. 2GB."
+)

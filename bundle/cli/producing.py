@@ -1,0 +1,116 @@
+"""`convert`, `average` and `merge`: the commands that write."""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import bundle
+from bundle.cli.options import (
+    force_option,
+    format_option,
+    json_option,
+    shard_option,
+    state_option,
+    storage_option,
+    threads_option,
+)
+from bundle.cli.terminal import complain, counted, progress_bar, say, say_json, say_table, size_text
+
+
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+@format_option
+@click.option("--include", metavar="GLOB", multiple=True, help="Keep only these. Repeatable.")
+@click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these out. Repeatable.")
+@click.option("--strip-optimizer", is_flag=True, help="Leave out what only training needs.")
+@click.option(
+    "--names",
+    type=click.Choice(["key", "path", "variable"]),
+    default="key",
+    help="Call tensors by their key, their object's path or their variable's name.",
+)
+@click.option(
+    "--rename",
+    metavar="PATTERN REPLACEMENT",
+    nargs=2,
+    multiple=True,
+    help="Replace a regular expression in the names. Repeatable.",
+)
+@click.option("--cast", metavar="TYPE", help="Change floating-point tensors to this type.")
+@shard_option
+@click.option("--skip-damaged", is_flag=True, help="Keep what is intact, and list what is lost.")
+@click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
+@force_option
+@state_option
+@json_option
+@threads_option
+@storage_option
+def convert(source: str, destination: str, force: bool, as_json: bool, **options: Any) -> None:
+    """Copy a checkpoint, a .safetensors or a .npz file into any of these."""
+    with progress_bar(source) as progress:
+        result = bundle.convert(source, destination, overwrite=force, progress=progress, **options)
+    for note in result.notes:
+        complain(f"note: {note}")
+    if as_json:
+        say_json(asdict(result))
+        return
+    rows = [("lost", name, "") for problem in result.lost for name in problem.tensors]
+    rows += [("overflow", name, counted(n, "value")) for name, n in result.overflows.items()]
+    if options["dry_run"]:
+        for old, new in result.names.items():
+            cast = f" as {result.casts[old]}" if old in result.casts else ""
+            rows.append(("write", old, (f"-> {new}" if new != old else "") + cast))
+        rows += [("drop", name, "") for name in result.dropped]
+    say_table(rows)
+    content = f"{counted(len(result.names), 'tensor')}, {size_text(result.nbytes)}"
+    verb = "would write" if options["dry_run"] else "wrote"
+    say(f"{verb} {destination} ({result.format}): {content}")
+
+
+def _sources_and_destination(paths: tuple[str, ...], output: str | None) -> tuple[list[str], str]:
+    if output is not None:
+        return list(paths), output
+    if len(paths) < 2:
+        raise click.UsageError("Name the sources, and then the destination.")
+    return list(paths[:-1]), paths[-1]
+
+
+_paths_argument = click.argument("paths", metavar="SOURCE... DESTINATION", nargs=-1, required=True)
+_output_option = click.option(
+    "--output", "-o", metavar="DESTINATION", help="The destination; then every path is a source."
+)
+
+
+@click.command()
+@_paths_argument
+@_output_option
+@format_option
+@shard_option
+@force_option
+@state_option
+@threads_option
+@storage_option
+def average(paths: tuple[str, ...], output: str | None, force: bool, **options: Any) -> None:
+    """Write the mean of checkpoints. What is not floating-point comes from the last source."""
+    sources, destination = _sources_and_destination(paths, output)
+    with progress_bar("averaging") as progress:
+        bundle.average(sources, destination, overwrite=force, progress=progress, **options)
+    say(f"wrote {destination}: the mean of {counted(len(sources), 'checkpoint')}")
+
+
+@click.command()
+@_paths_argument
+@_output_option
+@click.option("--delete-sources", is_flag=True, help="Remove the sources once it is done.")
+@click.option("--partial", is_flag=True, help="Allow gaps between slices, for a later merge.")
+@force_option
+@state_option
+@storage_option
+def merge(paths: tuple[str, ...], output: str | None, force: bool, **options: Any) -> None:
+    """Join the checkpoints of separate workers, without rewriting their values."""
+    sources, destination = _sources_and_destination(paths, output)
+    with progress_bar("merging") as progress:
+        bundle.merge(sources, destination, overwrite=force, progress=progress, **options)
+    say(f"wrote {destination}: {counted(len(sources), 'checkpoint')} merged")

@@ -1,0 +1,324 @@
+"""Checkpoints larger than one machine, as dask arrays. Workers must all reach the same storage."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise, product
+from math import isnan
+from secrets import token_hex
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bundle import dtypes
+from bundle.dtypes import DataType
+from bundle.errors import BundleError, CheckpointReplacedError, blame
+from bundle.format import boxes
+from bundle.format.boxes import Box, Shape
+from bundle.format.records import Piece, Record
+from bundle.reading.damage import Damage
+from bundle.reading.locate import Location
+from bundle.reading.pieces import weight
+from bundle.reading.reader import Reader, with_one_version
+from bundle.reading.recent import recent_reader
+from bundle.storage.base import Folder
+from bundle.storage.paths import PathLike, StorageOptions, require, resolve
+from bundle.tools.verify import Report, examine
+from bundle.work import Meter, Progress
+from bundle.writing import state_file, values
+from bundle.writing.commit import commit_v2
+from bundle.writing.shards import Index, Place, Shards
+from bundle.writing.staging import Staging
+from bundle.writing.writer import warn_unjoinable
+
+require("dask", "bundle.dask", "dask")
+
+import dask.array as da  # noqa: E402
+from dask.base import compute, get_scheduler, tokenize  # noqa: E402
+from dask.callbacks import Callback  # noqa: E402
+from dask.delayed import Delayed, delayed  # noqa: E402
+
+__all__ = ["load", "save", "verify"]
+
+T = TypeVar("T")
+
+# Small blocks share a task and a data file, up to this size.
+_TASK_BYTES = 32 << 20
+_LARGEST_UNSLICED = 256 << 20
+
+
+@dataclass(frozen=True)
+class _Version:
+    """One version of a checkpoint, in a form that can be sent to workers."""
+
+    location: Location
+    stamp: Hashable
+
+    @contextmanager
+    def open(self, verify: bool = True) -> Iterator[Reader]:
+        with recent_reader(self.location, verify=verify) as reader:
+            self.expect(reader.files.version, self.stamp)
+            yield reader
+
+    def expect(self, found: Hashable, stamp: Hashable) -> None:
+        if found != stamp:
+            reason = "the checkpoint was replaced after its arrays were made. Load it again"
+            raise CheckpointReplacedError(reason, file=self.location.prefix)
+
+
+def load(
+    path: PathLike,
+    names: Iterable[str] | None = None,
+    *,
+    verify: bool = True,
+    max_chunk_size: int | str = "128MiB",
+    storage_options: StorageOptions = None,
+) -> dict[str, da.Array]:
+    """Lazy arrays of every tensor, or of those named. Their chunks follow the stored pieces.
+
+    A piece over `max_chunk_size` is cut further. One task then compares its checksum, and its
+    chunks wait for that task and read only their own bytes.
+    """
+    most = values.parse_size(max_chunk_size)
+    wanted = None if names is None else [names] if isinstance(names, str) else list(names)
+
+    def job(reader: Reader) -> dict[str, da.Array]:
+        records = reader.catalog.scan() if wanted is None else map(reader.record, wanted)
+        return {record.name: _lazy(reader, record, verify, most) for record in records}
+
+    return with_one_version(path, storage_options, job)
+
+
+def _lazy(reader: Reader, record: Record, verify: bool, most: int) -> da.Array:
+    version, whole = _Version(reader.location, reader.files.version), boxes.whole(record.shape)
+    source = "checkpoint-" + tokenize(
+        str(reader.location.folder.identity), reader.path, version.stamp
+    )
+    name = "tensor-" + tokenize(source, ascii(record.name), verify, most)
+    # Strings and V1 records can only be read from their start.
+    seekable = bool(record.type.width) and reader.location.format == "v2"
+    with blame(reader.path, record.name):
+        tiling = reader.arrays.tiling(record)
+        tiling.check(whole)
+    edges = _grid(record, most // record.type.width if seekable else None)
+    axes = [[(a, b - a) for a, b in pairwise(axis)] for axis in edges]
+    numbers = {piece: number for number, piece in enumerate(record.pieces)}
+    graph: dict[Any, Any] = {source: version}
+    for cell in product(*map(enumerate, axes)):
+        key, box = (name, *(i for i, _ in cell)), tuple(part for _, part in cell)
+        piece = next(iter(tiling.touching(box)), None)
+        if piece is None or piece.extent == box or (seekable and not verify):
+            graph[key] = partial(_read, record.name, box, verify), source
+            continue
+        shared = f"piece-{name}", numbers[piece]
+        if seekable:
+            graph[shared] = partial(_check_piece, record._replace(pieces=()), piece), source
+            graph[key] = partial(_read_checked, record.name, box, piece.shard_id), source, shared
+        else:
+            graph[shared] = partial(_read, record.name, piece.extent, verify), source
+            graph[key] = partial(_cut_out, boxes.as_index(box, piece.extent)), shared
+    chunks = tuple(tuple(length for _, length in axis) for axis in axes)
+    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), record.type.dtype))
+
+
+def _grid(record: Record, most: int | None) -> list[list[int]]:
+    """The chunks' edges along each axis: the pieces' own, and more within a large piece."""
+    edges: list[set[int]] = [{0, size} for size in record.shape]
+    for piece in record.pieces:
+        first = next(boxes.cut(piece.extent, most)) if most else piece.extent
+        for axis, (start, length), (_, step) in zip(edges, piece.extent, first, strict=True):
+            axis.update(range(start, start + length, step or 1))
+    return [sorted(axis) if len(axis) > 1 else [0, 0] for axis in edges]
+
+
+def _read(name: str, box: Box, verify: bool, version: _Version) -> Any:
+    with version.open(verify) as reader:
+        return reader.arrays.index(reader.record(name), boxes.as_index(box))
+
+
+def _cut_out(index: tuple[Any, ...], array: NDArray[Any]) -> NDArray[Any]:
+    return array[index].copy()
+
+
+def _shard_stamp(reader: Reader, shard_id: int) -> Hashable:
+    return reader.files.get(reader.catalog.shard_name(shard_id)).version
+
+
+def _check_piece(record: Record, piece: Piece, version: _Version) -> Hashable:
+    """Raise if a piece is damaged. Returns the version of the file in which it passed."""
+    with version.open() as reader:
+        damage = Damage()
+        reader.arrays.check([record._replace(pieces=(piece,), sliced=False)], damage, Meter())
+        reader.arrays.raise_for(damage)
+        return _shard_stamp(reader, piece.shard_id)
+
+
+def _read_checked(name: str, box: Box, shard_id: int, version: _Version, passed: Hashable) -> Any:
+    with version.open(verify=False) as reader:
+        version.expect(_shard_stamp(reader, shard_id), passed)
+    return _read(name, box, False, version)
+
+
+def save(
+    prefix: PathLike,
+    arrays: Mapping[str, Any],
+    *,
+    durable: bool = True,
+    update_state: bool = False,
+    progress: Progress | None = None,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Save dask arrays, and any other values that `bundle.save` takes, as one checkpoint.
+
+    Each chunk becomes a slice, which the worker that computed it writes. An array of a type whose
+    slices TensorFlow cannot join is gathered first if it is small, and warned of otherwise.
+    """
+    folder, stem = resolve(prefix, storage_options)
+    if update_state:
+        state_file.read_for_update(folder)
+    here: dict[str, Any] = {}
+    blocks: list[tuple[_Block, Delayed]] = []
+    for name, value in values.items_of(arrays):
+        values.as_key(name)
+        if isinstance(value, da.Array):
+            blocks += _blocks(name, value)
+        else:
+            here[name] = values.as_stream(name, value)
+    with Staging(folder, stem, durable) as staging:
+        write = partial(_write, staging.folder, durable)
+        groups = list(_grouped((pair, pair[0].nbytes) for pair in blocks))
+        tasks = [
+            (delayed(partial(write, [b for b, _ in group]))(*(task for _, task in group)), size)
+            for group, size in groups
+        ]
+        listed = [[block for block, _ in group] for group, _ in groups]
+        written = _compute(tasks, progress)
+        if here:
+            listed.append([_Block(n, s.type, s.shape, None, s.nbytes) for n, s in here.items()])
+            written.append(write(listed[-1], *here.values()))
+        index = Index()
+        for shard_id, (group, (_, pieces)) in enumerate(zip(listed, written, strict=True)):
+            for block, (type, (_, offset, size, crc)) in zip(group, pieces, strict=True):
+                placed = values.as_key(block.name), type, block.shape, block.extent
+                index.check_new(*placed)
+                index.put(*placed, (shard_id, offset, size, crc))
+        commit_v2(staging, [file for file, _ in written], index.write)
+    if update_state:
+        state_file.record(folder, stem, durable)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """What a chunk is to be. Only its values tell whether objects are strings or variants."""
+
+    name: str
+    type: DataType | None
+    shape: Shape
+    extent: Box | None
+    nbytes: int
+
+
+def _blocks(name: str, array: da.Array) -> Iterator[tuple[_Block, Delayed]]:
+    if any(map(isnan, array.shape)):
+        raise ValueError(f"array {name!r} has chunks of unknown size: call compute_chunk_sizes()")
+    type = values.as_stream(name, np.empty(0, array.dtype)).type
+    shape = tuple(map(int, array.shape))
+    if array.npartitions > 1 and not (type.joinable and array.size):
+        if array.size * type.footprint <= _LARGEST_UNSLICED:
+            array = array.rechunk(-1)
+        else:
+            warn_unjoinable(name, type)
+    axes = [list(zip(np.cumsum((0, *c)).tolist(), map(int, c), strict=False)) for c in array.chunks]
+    for box, task in zip(product(*axes), array.to_delayed(optimize_graph=False).flat, strict=True):
+        extent = None if boxes.shape_of(box) == shape else box
+        if extent is None or boxes.volume(box):
+            size = boxes.volume(box) * type.footprint
+            yield (
+                _Block(name, type if type is not dtypes.STRING else None, shape, extent, size),
+                task,
+            )
+
+
+def _write(
+    folder: Folder, durable: bool, blocks: Sequence[_Block], *chunks: Any
+) -> tuple[str, list[tuple[DataType, Place]]]:
+    """Write one data file. Each attempt has its own name, so a retry cannot meet an earlier one."""
+    pieces = []
+    with closing(Shards(folder, f"task-{token_hex(8)}", durable=durable)) as shards:
+        for block, chunk in zip(blocks, chunks, strict=True):
+            stream = values.as_stream(block.name, chunk)
+            shape = block.shape if block.extent is None else boxes.shape_of(block.extent)
+            if stream.shape != shape or block.type not in (None, stream.type):
+                raise ValueError(
+                    f"a chunk of {block.name!r} is {stream.type.name} {list(stream.shape)},"
+                    " which is not what the array declares"
+                )
+            pieces.append((stream.type, shards.add(stream, Meter())))
+        (file,) = shards.finish()
+    return file, pieces
+
+
+def verify(
+    path: PathLike, *, progress: Progress | None = None, storage_options: StorageOptions = None
+) -> Report:
+    """`bundle.verify`, with the workers reading the values."""
+
+    def check_values(reader: Reader, records: Iterator[Record], damage: Damage) -> None:
+        # Each piece as a tensor of its own; how they fit together is checked here.
+        singles = (
+            (record._replace(pieces=(piece,), sliced=False), weight(record, piece))
+            for record in records
+            for piece in reader.arrays.admit(record, damage)
+        )
+        version = delayed(_Version(reader.location, reader.files.version), traverse=False)
+        tasks = [(delayed(partial(_check, g))(version), size) for g, size in _grouped(singles)]
+        for misreads, errors in _compute(tasks, progress):
+            damage.misreads += misreads
+            for error in errors:
+                damage.add(error)
+
+    return examine(path, storage_options, check_values)
+
+
+def _check(
+    records: list[Record], version: _Version
+) -> tuple[list[tuple[str, Piece]], list[BundleError]]:
+    damage = Damage()
+    with version.open() as reader:
+        reader.arrays.check(records, damage, Meter())
+    return damage.misreads, damage.errors
+
+
+def _grouped(sized: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
+    group: list[T] = []
+    total = 0
+    for item, size in sized:
+        if group and total + size > _TASK_BYTES:
+            yield group, total
+            group, total = [], 0
+        group.append(item)
+        total += size
+    if group:
+        yield group, total
+
+
+def _compute(tasks: list[tuple[Delayed, int]], progress: Progress | None) -> list[Any]:
+    """The results of tasks, each of which stands for some bytes, on the scheduler in use."""
+    meter = Meter(progress, lambda: sum(size for _, size in tasks))
+    sizes = {task.key: size for task, size in tasks}
+    client = getattr(get_scheduler(), "__self__", None)
+    if progress and client:
+        from distributed import as_completed
+
+        futures = client.compute([task for task, _ in tasks])
+        for future in as_completed(futures):
+            future.result()
+            meter.advance(sizes.get(future.key, 0))
+        results = client.gather(futures)
+    else:
+        with Callback(posttask=lambda key, *_: meter.advance(sizes.get(key, 0))):
+            results = compute(*(task for task, _ in tasks))
+    meter.finish()
+    return list(results)
