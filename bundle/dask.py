@@ -139,7 +139,7 @@ def _read(name: str, box: Box, verify: bool, version: _Version) -> Any:
 
 
 def _cut_out(index: tuple[Any, ...], array: NDArray[Any]) -> NDArray[Any]:
-    return array[index].copy()
+    return np.array(array[index])
 
 
 def _shard_stamp(reader: Reader, shard_id: int) -> Hashable:
