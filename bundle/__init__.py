@@ -18,11 +18,10 @@ if TYPE_CHECKING:
         CorruptError,
         UnsupportedError,
     )
-    from bundle.format.records import Piece
     from bundle.format.variants import Variant
     from bundle.graph.objects import ObjectGraph
     from bundle.graph.saved_model import SavedModel
-    from bundle.reading.checkpoint import Checkpoint, Tensor, load, open
+    from bundle.reading.checkpoint import Checkpoint, Piece, Tensor, load, open
     from bundle.tools.average import average
     from bundle.tools.convert import Conversion, convert
     from bundle.tools.diff import Diff, diff
@@ -67,11 +66,10 @@ __all__ = [
 # Each is imported on first use, so that listing a checkpoint does not wait for numpy.
 _HOMES = {
     "errors": [name for name in __all__ if name.endswith("Error")],
-    "format.records": ["Piece"],
     "format.variants": ["Variant"],
     "graph.objects": ["ObjectGraph"],
     "graph.saved_model": ["SavedModel"],
-    "reading.checkpoint": ["Checkpoint", "Tensor", "load", "open"],
+    "reading.checkpoint": ["Checkpoint", "Piece", "Tensor", "load", "open"],
     "tools.average": ["average"],
     "tools.convert": ["Conversion", "convert"],
     "tools.diff": ["Diff", "diff"],

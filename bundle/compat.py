@@ -22,6 +22,7 @@ from bundle.reading.reader import Reader, retrying
 from bundle.reading.recent import recent_reader
 from bundle.storage.base import Folder
 from bundle.storage.paths import PathLike, StorageOptions, resolve
+from bundle.work import no_collections
 
 if TYPE_CHECKING:
     import numpy as np
@@ -120,7 +121,8 @@ class CheckpointReader:
         from bundle.pb.model_pb2 import DataType
 
         lines = []
-        for name, type, shape, pieces, _ in self._reader.catalog.scan():
+        for record in self._reader.catalog.scan():
+            name, type, shape, pieces = record.name, record.type, record.shape, record.pieces
             slices = f", {len(pieces)} slices" if len(pieces) > 1 else ""
             dimensions = ",".join(map(str, shape))
             lines.append(f"{name} ({DataType.Name(type.number)}) [{dimensions}]{slices}\n")
@@ -160,7 +162,7 @@ def list_variables(
     ckpt_dir_or_file: PathLike | bytes, *, storage_options: StorageOptions = None
 ) -> list[tuple[str, list[int]]]:
     """Each tensor's name and shape, sorted by name."""
-    with recent_reader(_locate(ckpt_dir_or_file, storage_options)) as reader:
+    with recent_reader(_locate(ckpt_dir_or_file, storage_options)) as reader, no_collections():
         return [(record.name, list(record.shape)) for record in reader.catalog.scan()]
 
 

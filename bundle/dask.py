@@ -20,7 +20,6 @@ from bundle.format.boxes import Box, Shape
 from bundle.format.records import Piece, Record
 from bundle.reading.damage import Damage
 from bundle.reading.locate import Location
-from bundle.reading.pieces import weight
 from bundle.reading.reader import Reader, with_one_version
 from bundle.reading.recent import recent_reader
 from bundle.storage.base import Folder
@@ -114,7 +113,7 @@ def _lazy(reader: Reader, record: Record, verify: bool, most: int) -> da.Array:
             continue
         shared = f"piece-{name}", numbers[piece]
         if seekable:
-            graph[shared] = partial(_check_piece, record._replace(pieces=()), piece), source
+            graph[shared] = partial(_check_piece, piece), source
             graph[key] = partial(_read_checked, record.name, box, piece.shard_id), source, shared
         else:
             graph[shared] = partial(_read, record.name, piece.extent, verify), source
@@ -146,11 +145,11 @@ def _shard_stamp(reader: Reader, shard_id: int) -> Hashable:
     return reader.files.get(reader.catalog.shard_name(shard_id)).version
 
 
-def _check_piece(record: Record, piece: Piece, version: _Version) -> Hashable:
+def _check_piece(piece: Piece, version: _Version) -> Hashable:
     """Raise if a piece is damaged. Returns the version of the file in which it passed."""
     with version.open() as reader:
         damage = Damage()
-        reader.arrays.check([record._replace(pieces=(piece,), sliced=False)], damage, Meter())
+        reader.arrays.check([piece], damage, Meter())
         reader.arrays.raise_for(damage)
         return _shard_stamp(reader, piece.shard_id)
 
@@ -266,12 +265,8 @@ def verify(
     """`bundle.verify`, with the workers reading the values."""
 
     def check_values(reader: Reader, records: Iterator[Record], damage: Damage) -> None:
-        # Each piece as a tensor of its own; how they fit together is checked here.
-        singles = (
-            (record._replace(pieces=(piece,), sliced=False), weight(record, piece))
-            for record in records
-            for piece in reader.arrays.admit(record, damage)
-        )
+        # How slices fit together is checked here, and each piece by itself on a worker.
+        singles = ((piece, piece.nbytes) for piece in reader.arrays.admit(list(records), damage))
         version = delayed(_Version(reader.location, reader.files.version), traverse=False)
         tasks = [(delayed(partial(_check, g))(version), size) for g, size in _grouped(singles)]
         for misreads, errors in _compute(tasks, progress):
@@ -282,12 +277,10 @@ def verify(
     return examine(path, storage_options, check_values)
 
 
-def _check(
-    records: list[Record], version: _Version
-) -> tuple[list[tuple[str, Piece]], list[BundleError]]:
+def _check(pieces: list[Piece], version: _Version) -> tuple[list[Piece], list[BundleError]]:
     damage = Damage()
     with version.open() as reader:
-        reader.arrays.check(records, damage, Meter())
+        reader.arrays.check(pieces, damage, Meter())
     return damage.misreads, damage.errors
 
 

@@ -1,8 +1,10 @@
 """Running tasks on a few threads, and reporting how far they are."""
 
+import gc
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 
 Progress = Callable[[int, int], object]
@@ -54,6 +56,18 @@ def run(tasks: Iterable[Task], threads: int) -> None:
         helper.join()
     if errors:
         raise errors[0]
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """Hold the garbage collector off while many small objects, none in a cycle, are made."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Meter:

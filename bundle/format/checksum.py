@@ -14,7 +14,8 @@ _ONE = 1 << 31
 
 def mask(crc: int) -> int:
     """The stored form of a checksum."""
-    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+    # A rotation by 15 bits: the product is the checksum twice over.
+    return ((crc * 0x100000001 >> 15) + _MASK_DELTA) & 0xFFFFFFFF
 
 
 def combine(first: int, second: int, second_size: int) -> int:

@@ -23,45 +23,54 @@ _SLICE_KEY = re.compile(rb"\x00(?:[^\x00\xff]|\x00\xff|\xff\x00)++\x00\x01")
 
 
 class Piece(NamedTuple):
-    """One stored part of a tensor: all of it, or a slice.
+    """Values that are stored together: a whole tensor, or one slice of the tensor `name`.
 
-    `extent` is a start and a length for each axis. `crc32c` is masked, as stored. In a V1
-    checkpoint `offset` and `size` are those of the table block, and `crc32c` is None.
+    It is one flat tuple because a checkpoint may have millions, and sorts in the order of storage.
     """
 
-    extent: Box
     shard_id: int
     offset: int
     size: int
     crc32c: int | None
+    name: str
+    type: DataType
+    shape: Shape
+    extent: Box
+
+    @classmethod
+    def whole(cls, name: str, type: DataType, shape: Shape, offset: int, size: int) -> "Piece":
+        """A tensor in a file of another format, which has no shards and no checksums."""
+        return cls(0, offset, size, None, name, type, shape, boxes.whole(shape))
 
     @property
-    def start(self) -> tuple[int, ...]:
-        """The index of its first element in the tensor."""
-        return tuple(start for start, _ in self.extent)
+    def pieces(self) -> "tuple[Piece, ...]":
+        """Itself, as the one piece of a tensor."""
+        return (self,)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """Its own shape."""
-        return boxes.shape_of(self.extent)
+    def nbytes(self) -> int:
+        """The size of the values, or of their stored form where elements vary in size."""
+        return prod(self.shape) * self.type.width if self.type.width else self.size
 
 
-class Record(NamedTuple):
-    """One tensor of a checkpoint."""
+class Sliced(NamedTuple):
+    """A tensor that is stored in slices."""
 
     name: str
     type: DataType
     shape: Shape
     pieces: tuple[Piece, ...]
-    sliced: bool = False
-    """Whether it is stored other than as one whole piece."""
 
     @property
     def nbytes(self) -> int:
-        """The size of the values, or of their stored form where elements vary in size."""
+        """As for a piece."""
         if self.type.width:
             return prod(self.shape) * self.type.width
         return sum(piece.size for piece in self.pieces)
+
+
+Record = Piece | Sliced
+"""One tensor of a checkpoint."""
 
 
 def encode_name(name: str) -> bytes:
@@ -72,6 +81,11 @@ def encode_name(name: str) -> bytes:
 def decode_name(key: bytes) -> str:
     """The inverse of `encode_name`."""
     return key.decode("utf-8", "surrogateescape")
+
+
+def decode_names(keys: Iterable[bytes]) -> list[str]:
+    """`decode_name` for many keys."""
+    return [key.decode("utf-8", "surrogateescape") for key in keys]
 
 
 @lru_cache(maxsize=4096)

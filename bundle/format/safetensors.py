@@ -10,7 +10,6 @@ from typing import Any
 
 from bundle import dtypes
 from bundle.errors import CorruptError, UnsupportedError
-from bundle.format import boxes
 from bundle.format.records import Piece, Record
 from bundle.format.span import Read
 
@@ -79,5 +78,4 @@ def _record(name: str, entry: Any, base: int) -> Record:
     sound = all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, end))
     if not sound or end - start != prod(shape) * stored.width:
         raise ValueError(f"the size of {name!r} does not fit its shape")
-    piece = Piece(boxes.whole(shape), 0, base + start, end - start, None)
-    return Record(name, stored, shape, (piece,))
+    return Piece.whole(name, stored, shape, base + start, end - start)

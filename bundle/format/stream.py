@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bundle.dtypes import DataType
@@ -30,14 +31,14 @@ class Stream(NamedTuple):
     @classmethod
     def of_array(cls, type: DataType, array: NDArray[Any]) -> Stream:
         """Stream an array from where it is. Only odd layouts are copied, a chunk at a time."""
-        if type.width and array.flags.c_contiguous and array.dtype == type.dtype:
-            return cls(type, array.shape, array.nbytes, lambda: (array.ravel(),))
+        if type.width and array.dtype is type.dtype and array.flags.c_contiguous:
+            return cls(type, array.shape, array.nbytes, [array.ravel()].copy)
+        return cls(type, array.shape, array.nbytes, partial(_converted, type, array))
 
-        def chunks() -> Iterator[NDArray[Any]]:
-            for box in boxes.cut(boxes.whole(array.shape), chunk_length(type)):
-                yield array[boxes.as_index(box)].astype(type.dtype, "C", copy=False).ravel()
 
-        return cls(type, array.shape, array.nbytes, chunks)
+def _converted(type: DataType, array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    for box in boxes.cut(boxes.whole(array.shape), chunk_length(type)):
+        yield array[boxes.as_index(box)].astype(type.dtype, "C", copy=False).ravel()
 
 
 class StoredTensor(ABC):

@@ -14,12 +14,13 @@ import struct
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from operator import lt
 from typing import NamedTuple
 
 from bundle.errors import CorruptError, UnsupportedError
 from bundle.format.checksum import crc32c, mask
-from bundle.format.span import Bytes, Read, crc_of, span
+from bundle.format.span import Bytes, Read, crc_of, span, windows
 from bundle.format.wire import decode_varint, encode_varint
 
 MAGIC = bytes.fromhex("57fb808b247547db")
@@ -206,9 +207,9 @@ def _footer(meta_index: Handle, index: Handle) -> bytes:
 
 
 def _shared_size(a: bytes, b: bytes) -> int:
-    size = min(len(a), len(b))
-    difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
-    return size - (difference.bit_length() + 7) // 8
+    if len(a) != len(b):
+        a, b = a[: len(b)], b[: len(a)]
+    return len(a) - ((int.from_bytes(a) ^ int.from_bytes(b)).bit_length() + 7) // 8
 
 
 def _separator(last: bytes, following: bytes | None) -> bytes:
@@ -220,6 +221,17 @@ def _separator(last: bytes, following: bytes | None) -> bytes:
         at = _shared_size(last, following)
         can_raise = at < len(last) and last[at] + 1 < following[at]
     return last[:at] + bytes([last[at] + 1]) if can_raise else last
+
+
+@dataclass
+class LongValue:
+    """A value that may be too large for memory."""
+
+    head: bytes
+    rest: Bytes
+
+    def __len__(self) -> int:
+        return len(self.head) + len(self.rest)
 
 
 class TableWriter:
@@ -238,35 +250,40 @@ class TableWriter:
         self._written = self._crc = self._count = 0
         self._restarts = [0]
 
-    def add(
-        self, key: bytes, value: bytes, rest: Iterable[bytes | memoryview] = (), rest_size: int = 0
-    ) -> None:
-        """Add a record. A value too large for memory goes on in `rest`."""
-        size = len(value) + rest_size
-        # TensorFlow's addition to LevelDB: a very large record starts a block.
-        if len(key) + size >= 2 * _BLOCK_SIZE and self._count:
-            self._unlisted = self._end_block()
-        if self._unlisted:
-            self._index.append((_separator(self._key, key), self._unlisted))
-            self._unlisted = None
-        self._append(key, value, size, _RESTART_INTERVAL)
-        for part in rest:
-            self._flush()
-            self._pending += part
-        if self._written + len(self._pending) + 4 * len(self._restarts) + 4 >= _BLOCK_SIZE:
-            self._unlisted = self._end_block()
+    def add(self, records: Iterable[tuple[bytes, bytes | LongValue]]) -> None:
+        """Add records."""
+        for key, value in records:
+            # TensorFlow's addition to LevelDB: a very large record starts a block.
+            if len(key) + len(value) >= 2 * _BLOCK_SIZE and self._count:
+                self._unlisted = self._end_block()
+            if self._unlisted:
+                self._index.append((_separator(self._key, key), self._unlisted))
+                self._unlisted = None
+            if self._append(key, value, _RESTART_INTERVAL) >= _BLOCK_SIZE:
+                self._unlisted = self._end_block()
 
-    def _append(self, key: bytes, value: bytes, size: int, restart_interval: int) -> None:
-        shared = 0
+    def _append(self, key: bytes, value: bytes | LongValue, restart_interval: int) -> int:
+        """Put a record into the block, and give the size that the block would have now."""
+        shared, size = 0, len(value)
         if self._count % restart_interval:
             shared = _shared_size(self._key, key)
         elif self._count:
             self._restarts.append(self._written + len(self._pending))
         sizes = shared, len(key) - shared, size
-        head = bytes(sizes) if len(key) | size < 0x80 else b"".join(map(encode_varint, sizes))
-        self._pending += head + key[shared:] + value
+        self._pending.extend(
+            sizes if len(key) | size < 0x80 else b"".join(map(encode_varint, sizes))
+        )
+        self._pending += key[shared:]
+        if isinstance(value, bytes):
+            self._pending += value
+        else:
+            self._pending += value.head
+            for window in windows(value.rest):
+                self._pending += window
+                self._flush()
         self._key = key
         self._count += 1
+        return self._written + len(self._pending) + 4 * len(self._restarts) + 4
 
     def _flush(self) -> None:
         self._write(memoryview(self._pending))
@@ -290,6 +307,5 @@ class TableWriter:
             self._index.append((_separator(self._key, None), last))
         meta_index = self._end_block()
         for key, handle in self._index:
-            value = handle.encode()
-            self._append(key, value, len(value), restart_interval=1)
+            self._append(key, handle.encode(), restart_interval=1)
         self._write(_footer(meta_index, self._end_block()))

@@ -7,20 +7,24 @@ is an ordinary entry under a key that is made of the name and the extent.
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from bundle import dtypes
 from bundle.dtypes import DataType
-from bundle.errors import CorruptError, UnsupportedError
+from bundle.errors import DAMAGE, BundleError, CorruptError, UnsupportedError
 from bundle.format import boxes, records, wire
 from bundle.format.boxes import Box, Shape
-from bundle.format.records import Piece, Record
+from bundle.format.records import Piece, Record, Sliced
 from bundle.format.span import Bytes
 from bundle.pb import checkpoint_pb2 as pb
 
 _LITTLE_ENDIAN, _BIG_ENDIAN = 0, 1
+_FIELDS = attrgetter("dtype", "shape", "shard_id", "offset", "size", "crc32c", "last_slice")
+_OFFSET_TAG = bytes([pb.BundleEntryProto.OFFSET_FIELD_NUMBER << 3 | wire.VARINT])
+_CRC_TAG = bytes([pb.BundleEntryProto.CRC32C_FIELD_NUMBER << 3 | wire.FIXED32])
 
 
 class Header(NamedTuple):
@@ -52,17 +56,20 @@ class Header(NamedTuple):
 
 
 def encode_entry(
-    type: DataType, shape: Shape, shard_id: int, offset: int, size: int, crc32c: int | None
+    type: DataType, shape: Shape, shard_id: int, offset: int, size: int, crc32c: int
 ) -> bytes:
     """The entry of a whole tensor or of one slice."""
-    return pb.BundleEntryProto(
-        dtype=type.number,
-        shape=records.encode_shape(shape),
-        shard_id=shard_id,
-        offset=offset,
-        size=size,
-        crc32c=crc32c,
-    ).SerializeToString()
+    # A message is its fields end to end, and only these two differ between tensors of one shape.
+    before, after = _entry_parts(type, shape, shard_id, size)
+    where = _OFFSET_TAG + wire.encode_varint(offset) if offset else b""
+    return before + where + after + (_CRC_TAG + crc32c.to_bytes(4, "little") if crc32c else b"")
+
+
+@lru_cache(maxsize=4096)
+def _entry_parts(type: DataType, shape: Shape, shard_id: int, size: int) -> tuple[bytes, bytes]:
+    encoded = records.encode_shape(shape)
+    before = pb.BundleEntryProto(dtype=type.number, shape=encoded, shard_id=shard_id)
+    return before.SerializeToString(), pb.BundleEntryProto(size=size).SerializeToString()
 
 
 def encode_sliced_entry(type: DataType, shape: Shape, extents: Sequence[Box]) -> bytes:
@@ -81,46 +88,69 @@ def _layout(dtype: int, encoded_shape: bytes) -> tuple[DataType, Shape, Box, int
 
 
 class EntryDecoder:
-    """Turns entries into checked records. It reuses one message, so threads must not share it."""
+    """Turns entries into checked records. Threads must not share one."""
 
     def __init__(self, header: Header, lookup: Callable[[bytes], Bytes | None]) -> None:
         self._num_shards = header.num_shards
         self._lookup = lookup
-        self._entry = pb.BundleEntryProto()
         self.slices_seen = 0
 
     def decode(self, key: bytes, value: Bytes, *, is_slice: bool = False) -> Record:
         """The record of the tensor under a key, with its slices looked up."""
-        entry = self._entry
-        try:
-            entry.ParseFromString(value)  # type: ignore[arg-type]
-        except DecodeError:
-            raise CorruptError("an entry does not parse") from None
-        type, shape, extent, count = _layout(entry.dtype, entry.shape)
-        name = records.decode_name(key)
-        if entry.slices and not is_slice:
-            return Record(name, type, shape, self._slices(key, entry.slices, type, shape), True)
-        shard_id, offset, size = entry.shard_id, entry.offset, entry.size
-        # A string or a variant takes at least a byte.
-        if size != count * type.width if type.width else size < count:
-            raise CorruptError(f"{size:,} bytes are no size for {type.name} of shape {list(shape)}")
-        if offset < 0:
-            raise CorruptError(f"an entry has the negative offset {offset:,}")
-        if not 0 <= shard_id < self._num_shards:
-            raise CorruptError(f"an entry is in shard {shard_id} of {self._num_shards}")
-        return Record(name, type, shape, (Piece(extent, shard_id, offset, size, entry.crc32c),))
+        found, errors = self.decode_all([key], [value], is_slice=is_slice)
+        if errors:
+            raise errors[0]
+        return found[0]
 
-    def _slices(
-        self, key: bytes, listed: Iterable[pb.TensorSliceProto], type: DataType, shape: Shape
-    ) -> tuple[Piece, ...]:
+    def decode_all(
+        self, keys: list[bytes], values: list[Any], *, is_slice: bool = False
+    ) -> tuple[list[Record], list[BundleError]]:
+        """The records of many entries, and an error for each bad one."""
+        found: list[Record] = []
+        errors: list[BundleError] = []
+        # This loop is most of the time of a listing: hence one message, and no constructor.
+        entry, new, num_shards = pb.FlatEntry(), tuple.__new__, self._num_shards
+        parse = entry.ParseFromString
+        for name, value in zip(records.decode_names(keys), values, strict=True):
+            try:
+                parse(value)
+                dtype, encoded_shape, shard_id, offset, size, crc, last_slice = _FIELDS(entry)
+                type, shape, extent, count = _layout(dtype, encoded_shape)
+                # A scalar's slice is an empty message, but then the entry has no size.
+                may_be_sliced = (last_slice or not size) and not is_slice
+                if may_be_sliced and (slices := pb.BundleEntryProto.FromString(value).slices):
+                    found.append(self._sliced(name, type, shape, slices))
+                    continue
+                # A string or a variant takes at least a byte.
+                if size != count * type.width if type.width else size < count:
+                    raise CorruptError(f"{size:,} bytes cannot be {type.name} {list(shape)}")
+                if offset < 0:
+                    raise CorruptError(f"an entry has the negative offset {offset:,}")
+                if not 0 <= shard_id < num_shards:
+                    raise CorruptError(f"an entry is in shard {shard_id} of {num_shards}")
+                found.append(new(Piece, (shard_id, offset, size, crc, name, type, shape, extent)))
+            except DecodeError:
+                errors.append(CorruptError("an entry does not parse", tensors=[name]))
+            except DAMAGE as error:
+                error.tensors = [name]
+                errors.append(error)
+        return found, errors
+
+    def _sliced(
+        self, name: str, type: DataType, shape: Shape, listed: Iterable[pb.TensorSliceProto]
+    ) -> Sliced:
+        slices = records.decode_slices(records.encode_name(name), listed, shape)
+        self.slices_seen += len(slices)
+        values = [self._lookup(key) for key, _ in slices]
+        if None in values:
+            absent = list(slices[values.index(None)][1])
+            raise CorruptError(f"the slice {absent} is listed but has no entry")
+        parts, errors = self.decode_all([key for key, _ in slices], values, is_slice=True)
+        if errors:
+            raise errors[0]
         pieces = []
-        for slice_key, extent in records.decode_slices(key, listed, shape):
-            self.slices_seen += 1
-            value = self._lookup(slice_key)
-            if value is None:
-                raise CorruptError(f"the slice {list(extent)} is listed but has no entry")
-            part = self.decode(slice_key, value, is_slice=True)
+        for part, (_, extent) in zip(parts, slices, strict=True):
             if part.type is not type or part.shape != boxes.shape_of(extent):
                 raise CorruptError(f"the slice {list(extent)} has another type or shape")
-            pieces.append(Piece(extent, *part.pieces[0][1:]))
-        return tuple(pieces)
+            pieces.append(part.pieces[0]._replace(name=name, extent=extent))
+        return Sliced(name, type, shape, tuple(pieces))

@@ -16,7 +16,7 @@ M = TypeVar("M", bound=Message)
 
 def encode_varint(value: int) -> bytes:
     """Seven bits to a byte, lowest first; the top bit says that more follow."""
-    encoded = bytearray()
+    encoded = []
     while value > 0x7F:
         encoded.append(value & 0x7F | 0x80)
         value >>= 7

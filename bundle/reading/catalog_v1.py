@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bundle.errors import DAMAGE, BundleError, CorruptError, blame, some
 from bundle.format import boxes, records, v1
-from bundle.format.records import Piece, Record
+from bundle.format.records import Piece, Record, Sliced
 from bundle.format.span import Bytes
 from bundle.format.table import Table
 from bundle.reading.catalog import Catalog, OnDamage, fail, open_table
@@ -19,7 +19,7 @@ class V1Catalog(Catalog):
         self._names = names
         self.num_shards = len(names)
         self._tables: dict[int, Table] = {}
-        self._keys: dict[tuple[str, Piece], bytes] = {}
+        self._keys: dict[Piece, bytes] = {}
         self._lost_files: list[BundleError] = []
         self._found: dict[str, Record | BundleError] = {}
         pieces: dict[str, list[Piece]] = {}
@@ -40,9 +40,10 @@ class V1Catalog(Catalog):
             raise self._lost_files[0]
         self.tables = list(self._tables.values())
         for name, found in self._found.items():
-            if isinstance(found, Record):
-                sliced = [piece.extent for piece in pieces[name]] != [boxes.whole(found.shape)]
-                self._found[name] = found._replace(pieces=tuple(pieces[name]), sliced=sliced)
+            if isinstance(found, Sliced):
+                is_whole = [piece.shape for piece in pieces[name]] == [found.shape]
+                sliced = found._replace(pieces=tuple(pieces[name]))
+                self._found[name] = pieces[name][0] if is_whole else sliced
 
     def _add_file(self, shard_id: int, pieces: dict[str, list[Piece]]) -> None:
         file = self._names[shard_id]
@@ -51,15 +52,16 @@ class V1Catalog(Catalog):
             name = records.decode_name(message.name)
             try:
                 listed = v1.decode_listed(message)
-                known = self._found.setdefault(name, Record(name, listed.type, listed.shape, ()))
-                if isinstance(known, Record) and known[1:3] != (listed.type, listed.shape):
+                known = self._found.setdefault(name, Sliced(name, listed.type, listed.shape, ()))
+                if isinstance(known, Sliced) and known[1:3] != (listed.type, listed.shape):
                     raise CorruptError("a tensor is listed with two types or shapes")
                 for key, extent in listed.slices:
                     if (number := table.find(key)) is None:
                         raise CorruptError("a slice is listed but has no record")
-                    piece = Piece(extent, shard_id, *table.handles[number], None)
+                    (offset, size), shape = table.handles[number], boxes.shape_of(extent)
+                    piece = Piece(shard_id, offset, size, None, name, listed.type, shape, extent)
                     pieces.setdefault(name, []).append(piece)
-                    self._keys[name, piece] = key
+                    self._keys[piece] = key
                 pieces.setdefault(name, [])
             except DAMAGE as error:
                 self._found[name] = error.at(self.shard_path(shard_id), name)
@@ -93,10 +95,10 @@ class V1Catalog(Catalog):
         """Why some file's list is missing, if one is."""
         return self._lost_files[0] if self._lost_files else None
 
-    def stored(self, name: str, piece: Piece) -> Bytes:
+    def stored(self, piece: Piece) -> Bytes:
         """The record that holds a piece, from a block whose checksum matched."""
-        with blame(self.shard_path(piece.shard_id), name):
-            data = self._tables[piece.shard_id].get(self._keys[name, piece])
+        with blame(self.shard_path(piece.shard_id), piece.name):
+            data = self._tables[piece.shard_id].get(self._keys[piece])
             if data is None:
                 raise CorruptError("a slice is listed but has no record")
         return data

@@ -5,11 +5,12 @@ from contextlib import suppress
 
 from bundle.errors import DAMAGE, BundleError, CorruptError, blame
 from bundle.format import filenames, records, strings
-from bundle.format.records import Record
+from bundle.format.records import Record, Sliced
 from bundle.format.span import Bytes, read_ahead
 from bundle.format.v2 import EntryDecoder, Header
 from bundle.reading.catalog import Catalog, OnDamage, fail, open_table
 from bundle.reading.files import Files
+from bundle.work import no_collections
 
 # An index of up to this size, some 400,000 tensors, is fetched once and then stays in memory.
 _INDEX_BUFFER = 16 << 20
@@ -47,7 +48,7 @@ class V2Catalog(Catalog):
             if value is None:
                 return None
             record = EntryDecoder(self.header, self._table.get).decode(key, value)
-        if record.sliced:
+        if isinstance(record, Sliced):
             self._sliced[name] = record
         return record
 
@@ -70,7 +71,7 @@ class V2Catalog(Catalog):
 
     def names(self, on_damage: OnDamage = fail) -> Iterator[str]:
         for keys, _, _ in self._blocks(on_damage):
-            yield from map(records.decode_name, keys)
+            yield from records.decode_names(keys)
 
     def scan(self, on_damage: OnDamage = fail) -> Iterator[Record]:
         decoder = EntryDecoder(self.header, self._table.get)
@@ -84,23 +85,19 @@ class V2Catalog(Catalog):
         stored_slices = 0
         for keys, values, slices in self._blocks(note):
             stored_slices += slices
-            for key, value in zip(keys, values, strict=True):
-                try:
-                    record = decoder.decode(key, value)
-                except DAMAGE as error:
-                    note(error.at(self.path, records.decode_name(key)))
-                else:
-                    yield record
+            with no_collections():
+                found, errors = decoder.decode_all(keys, values)
+            for error in errors:
+                note(error.at(self.path))
+            yield from found
         if not damaged and (stray := stored_slices - decoder.slices_seen) > 0:
             on_damage(CorruptError(f"{stray:,} slices belong to no tensor", file=self.path))
 
     def peek_string(self, record: Record) -> bytes | None:
-        if record.sliced:
-            return None
-        (piece,) = record.pieces
+        piece = record.pieces[0]
         name = self.shard_name(piece.shard_id)
         with suppress(FileNotFoundError, CorruptError), self.files.reading(name) as file:
-            if piece.offset + piece.size <= file.size:
+            if piece is record and piece.offset + piece.size <= file.size:
                 data = file.read(piece.offset, piece.size)
                 value, crc = strings.decode_scalar(data, self.byte_order)
                 return value if crc == piece.crc32c else None

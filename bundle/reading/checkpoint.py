@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
-from bundle.format.records import Piece, Record
+from bundle.format.records import Record
 from bundle.format.stream import StoredTensor, StoredTensors, Stream
-from bundle.reading.damage import Damage
 from bundle.reading.locate import checkpoints_in
 from bundle.reading.reader import Reader, open_reader, with_one_version
 from bundle.storage.paths import PathLike, StorageOptions
@@ -20,6 +19,30 @@ if TYPE_CHECKING:
 
     from bundle.graph.objects import ObjectGraph
     from bundle.graph.saved_model import SavedModel
+
+
+class Piece(NamedTuple):
+    """One stored part of a tensor: all of it, or a slice.
+
+    `extent` is a start and a length for each axis. `crc32c` is masked, as stored. In a V1
+    checkpoint `offset` and `size` are those of the table block, and `crc32c` is None.
+    """
+
+    extent: tuple[tuple[int, int], ...]
+    shard_id: int
+    offset: int
+    size: int
+    crc32c: int | None
+
+    @property
+    def start(self) -> tuple[int, ...]:
+        """The index of its first element in the tensor."""
+        return tuple(start for start, _ in self.extent)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Its own shape."""
+        return tuple(length for _, length in self.extent)
 
 
 class Tensor(StoredTensor):
@@ -68,7 +91,7 @@ class Tensor(StoredTensor):
     @property
     def pieces(self) -> tuple[Piece, ...]:
         """Its stored parts: one, or one for each slice."""
-        return self._record.pieces
+        return tuple(Piece(piece.extent, *piece[:4]) for piece in self._record.pieces)
 
     @property
     def object_path(self) -> str | None:
@@ -259,7 +282,7 @@ def load_from(
         return reader.catalog.scan() if records is None else records
 
     meter = Meter(progress, lambda: sum(record.nbytes for record in chosen()))
-    arrays = reader.arrays.load(chosen(), Damage(), meter)
+    arrays = reader.arrays.load(chosen(), meter)
     meter.finish()
     return arrays
 

@@ -20,7 +20,7 @@ class Damage:
     """What went wrong so far, on any thread."""
 
     def __init__(self) -> None:
-        self.misreads: list[tuple[str, Piece]] = []
+        self.misreads: list[Piece] = []
         self._errors: dict[tuple[str, str | None, str], BundleError] = {}
         self._lock = threading.Lock()
 
@@ -42,7 +42,7 @@ class Damage:
         try:
             yield
         except Misread as misread:
-            self.misreads.append((name, misread.piece))
+            self.misreads.append(misread.piece)
         except DAMAGE as error:
             self.add(error.at(file, name))
 

@@ -8,12 +8,12 @@ from functools import cached_property
 
 from bundle.errors import CorruptError, some
 from bundle.format import filenames, signatures
-from bundle.format.records import Piece, Record
+from bundle.format.records import Piece
 from bundle.format.span import WINDOW
 from bundle.reading.catalog_v2 import V2Catalog
 from bundle.storage.base import File
 
-Misreads = list[tuple[str, Piece]]
+Misreads = list[Piece]
 
 _SAMPLE = 16
 _SAMPLE_BYTES = 64 << 20
@@ -27,13 +27,13 @@ class _Expected:
     """What the index expects of a shard, with a sample of its pieces."""
 
     size: int = 0
-    sample: list[tuple[int, int, Record, Piece]] = field(default_factory=list)
+    sample: list[tuple[int, Piece]] = field(default_factory=list)
 
 
 class Diagnosis:
     """Looks at the shards behind failed reads."""
 
-    def __init__(self, catalog: V2Catalog, is_intact: Callable[[Record, Piece], bool]) -> None:
+    def __init__(self, catalog: V2Catalog, is_intact: Callable[[Piece], bool]) -> None:
         self._catalog, self._files, self._is_intact = catalog, catalog.files, is_intact
         self._foreign: dict[int, bool] = {}
 
@@ -41,13 +41,13 @@ class Diagnosis:
     def _expected(self) -> dict[int, _Expected]:
         shards: dict[int, _Expected] = defaultdict(_Expected)
         records = self._catalog.scan(on_damage=lambda error: None)
-        for number, (record, piece) in enumerate((r, p) for r in records for p in r.pieces):
+        for piece in (piece for record in records for piece in record.pieces):
             if piece.size:
                 shard = shards[piece.shard_id]
                 shard.size = max(shard.size, piece.offset + piece.size)
                 # Choosing by checksum is as good as at random, and the same every time.
                 keep = heapq.heappush if len(shard.sample) < _SAMPLE else heapq.heappushpop
-                keep(shard.sample, (piece.crc32c or 0, number, record, piece))
+                keep(shard.sample, (piece.crc32c or 0, piece))
         return shards
 
     def explain(self, misreads: Misreads) -> list[CorruptError]:
@@ -57,8 +57,8 @@ class Diagnosis:
         # Another writer, such as TensorFlow, may be halfway through an overwrite.
         self._files.check_current()
         by_shard: dict[int, Misreads] = defaultdict(list)
-        for name, piece in sorted(misreads):
-            by_shard[piece.shard_id].append((name, piece))
+        for piece in sorted(misreads):
+            by_shard[piece.shard_id].append(piece)
         findings: list[CorruptError] = []
         missing = []
         for shard_id, failed in sorted(by_shard.items()):
@@ -73,8 +73,8 @@ class Diagnosis:
         return findings
 
     def _finding(self, kind: str, reason: str, failed: Misreads) -> CorruptError:
-        file = self._catalog.shard_path(failed[0][1].shard_id)
-        return CorruptError(reason, kind=kind, file=file, tensors=sorted({n for n, _ in failed}))
+        file = self._catalog.shard_path(failed[0].shard_id)
+        return CorruptError(reason, kind=kind, file=file, tensors=sorted({p.name for p in failed}))
 
     def _examine(self, shard_id: int, file: File, failed: Misreads) -> Iterator[CorruptError]:
         needed = self._expected[shard_id].size
@@ -110,8 +110,8 @@ class Diagnosis:
             yield self._finding("zero-filled", reason, zeroed)
         many = len(failed) > _MOST_SINGLE_FINDINGS
         for group in [failed] if many else [[misread] for misread in failed]:
-            start = min(piece.offset for _, piece in group)
-            end = max(piece.offset + piece.size for _, piece in group)
+            start = min(piece.offset for piece in group)
+            end = max(piece.offset + piece.size for piece in group)
             reason = (
                 f"bytes {start:,} to {end:,} do not match their checksum: they are damaged, or"
                 " from another save"
@@ -121,14 +121,14 @@ class Diagnosis:
     def _is_foreign(self, shard_id: int, size: int, zeros_from: int, failed: Misreads) -> bool:
         """Whether so much of a shard is wrong that stray damage is an unlikely cause."""
         if shard_id not in self._foreign:
-            expected, known = self._expected[shard_id], {piece for _, piece in failed}
+            expected, known = self._expected[shard_id], set(failed)
             budget, results = _SAMPLE_BYTES, []
-            for _, _, record, piece in expected.sample:
+            for _, piece in expected.sample:
                 if piece in known:
                     results.append(False)
                 elif piece.offset + piece.size <= zeros_from and piece.size <= budget:
                     budget -= piece.size
-                    results.append(self._is_intact(record, piece))
+                    results.append(self._is_intact(piece))
             bad = results.count(False)
             # Two saves of one model have the same size, and share their graph and constants.
             self._foreign[shard_id] = (bad >= 6 and 3 * bad >= 2 * len(results)) or (
@@ -159,7 +159,7 @@ class Diagnosis:
 
 
 def _split(failed: Misreads, test: Callable[[Piece], bool]) -> tuple[Misreads, Misreads]:
-    return [m for m in failed if test(m[1])], [m for m in failed if not test(m[1])]
+    return [m for m in failed if test(m)], [m for m in failed if not test(m)]
 
 
 def _zeros_from(file: File) -> int:

@@ -1,16 +1,18 @@
 """Reading stored pieces. A format need only stream a piece; it may do the rest faster."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from bundle import work
 from bundle.errors import BundleError
 from bundle.format import boxes
-from bundle.format.records import Piece, Record
+from bundle.format.records import Piece
 from bundle.format.stream import Cursor, chunk_length
 from bundle.reading import selection
 from bundle.reading.catalog import Catalog
@@ -18,16 +20,36 @@ from bundle.reading.damage import Damage
 from bundle.reading.selection import Ranges
 from bundle.work import Meter
 
-Job = tuple[Record, Piece, NDArray[Any] | None]
-"""A whole piece to read into an array of its shape, or only to check."""
+SAFE_RANK = 32
+"""Every version of numpy has arrays of this many axes."""
 
-Part = tuple[Record, Piece, Ranges, NDArray[Any]]
+Part = tuple[Piece, Ranges, NDArray[Any]]
 """Some elements of a piece, counted from its corner, and the array for them."""
 
 
-def weight(record: Record, piece: Piece) -> int:
-    """A piece's share of `Record.nbytes`."""
-    return boxes.volume(piece.extent) * record.type.width if record.type.width else piece.size
+class Target:
+    """Where whole pieces go: into arrays that are given for them, or else into new ones."""
+
+    def __init__(self, allocate: Callable[[Piece], NDArray[Any]]) -> None:
+        self._allocate = allocate
+        self.given: dict[Piece, NDArray[Any]] = {}
+        self.made: dict[str, NDArray[Any]] = {}
+
+    def array_for(self, piece: Piece) -> NDArray[Any]:
+        """The array to read a piece into."""
+        if piece in self.given:
+            return self.given[piece]
+        self.made[piece.name] = self._allocate(piece)
+        return self.made[piece.name]
+
+    def put(self, piece: Piece, stored: bytearray) -> None:
+        """Take over the bytes of a small piece."""
+        shape = piece.shape
+        if (self.given and piece in self.given) or len(shape) > SAFE_RANK:
+            out = self.array_for(piece)
+            out[...] = np.ndarray(shape, out.dtype, stored)
+        else:  # Half the time of allocating and then filling. The bytes are the array's alone.
+            self.made[piece.name] = np.ndarray(shape, piece.type.dtype, stored)
 
 
 class Pieces(ABC):
@@ -38,24 +60,36 @@ class Pieces(ABC):
         self.verify, self.threads = verify, threads
 
     @abstractmethod
-    def admit(self, record: Record, piece: Piece) -> None:
-        """Raise unless the file has room for what a piece claims, before that is allocated."""
+    def admit(self, pieces: list[Piece], damage: Damage) -> list[Piece]:
+        """The pieces whose files have room for what they claim, so that it is safe to allocate."""
 
     @abstractmethod
-    def chunks(self, record: Record, piece: Piece, step: int) -> Iterator[NDArray[Any]]:
+    def chunks(self, piece: Piece, step: int) -> Iterator[NDArray[Any]]:
         """The values of an admitted piece as a `Stream` has them, about `step` at a time."""
 
-    def fill(self, jobs: list[Job], damage: Damage, meter: Meter) -> None:
-        """Read or check admitted pieces."""
-        work.run((partial(self._pour, job, damage, meter) for job in jobs), self.threads)
+    def fill(
+        self, pieces: list[Piece], target: Target | None, damage: Damage, meter: Meter
+    ) -> None:
+        """Read admitted pieces; without a target, only check them."""
+
+        def pour(piece: Piece) -> None:
+            self._pour(piece, self.chunks(piece, chunk_length(piece.type)), target, damage, meter)
+
+        work.run((partial(pour, piece) for piece in pieces), self.threads)
+
+    def _catching(self, piece: Piece, damage: Damage) -> AbstractContextManager[None]:
+        return damage.catching(piece.name, self.catalog.shard_path(piece.shard_id))
 
     def _pour(
-        self, job: Job, damage: Damage, meter: Meter, chunks: Iterable[NDArray[Any]] | None = None
+        self,
+        piece: Piece,
+        chunks: Iterable[NDArray[Any]],
+        target: Target | None,
+        damage: Damage,
+        meter: Meter,
     ) -> None:
-        record, piece, out = job
-        with damage.catching(record.name, self.catalog.shard_path(piece.shard_id)):
-            if chunks is None:
-                chunks = self.chunks(record, piece, chunk_length(record.type))
+        with self._catching(piece, damage):
+            out = target.array_for(piece) if target else None
             if out is None:
                 Cursor(chunks).finish()
             elif out.flags.c_contiguous:
@@ -64,17 +98,16 @@ class Pieces(ABC):
                     flat[position : position + len(chunk)] = chunk
                     position += len(chunk)
             else:
-                _pick(chunks, (record, piece, tuple(map(range, out.shape)), out))
-        meter.advance(weight(record, piece))
+                _pick(chunks, piece, tuple(map(range, out.shape)), out)
+        meter.advance(piece.nbytes)
 
     def gather(self, parts: list[Part], damage: Damage) -> None:
         """Read some of the elements of admitted pieces."""
-        for part in parts:
-            record, piece, _, _ = part
-            with damage.catching(record.name, self.catalog.shard_path(piece.shard_id)):
-                _pick(self.chunks(record, piece, chunk_length(record.type)), part)
+        for piece, ranges, out in parts:
+            with self._catching(piece, damage):
+                _pick(self.chunks(piece, chunk_length(piece.type)), piece, ranges, out)
 
-    def view(self, record: Record, piece: Piece, damage: Damage) -> NDArray[Any] | None:
+    def view(self, piece: Piece, damage: Damage) -> NDArray[Any] | None:
         """An admitted piece mapped into memory, if it is stored as an array is."""
         return None
 
@@ -86,11 +119,10 @@ class Pieces(ABC):
         return damage.errors
 
 
-def _pick(chunks: Iterable[NDArray[Any]], part: Part) -> None:
+def _pick(chunks: Iterable[NDArray[Any]], piece: Piece, ranges: Ranges, out: NDArray[Any]) -> None:
     """Go through all of a piece, and keep the wanted elements."""
-    record, piece, ranges, out = part
     cursor = Cursor(chunks)
-    for box in boxes.cut(boxes.whole(piece.shape), chunk_length(record.type)):
+    for box in boxes.cut(boxes.whole(piece.shape), chunk_length(piece.type)):
         block = cursor.take(boxes.volume(box)).reshape(boxes.shape_of(box))
         if wanted := selection.clip(ranges, box):
             out[wanted[1]] = block[selection.as_index(wanted[0])]

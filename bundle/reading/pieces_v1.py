@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from bundle.errors import BundleError, CorruptError
 from bundle.format import boxes, v1_values
-from bundle.format.records import Piece, Record
+from bundle.format.records import Piece
 from bundle.format.span import Span
 from bundle.reading.catalog_v1 import V1Catalog
 from bundle.reading.damage import Damage
@@ -19,17 +19,22 @@ class V1Pieces(Pieces):
 
     catalog: V1Catalog
 
-    def admit(self, record: Record, piece: Piece) -> None:
-        count = boxes.volume(piece.extent)
-        least = count * record.type.width if v1_values.is_raw(record.type) else count
-        # Only a compressed block can hold more than its size, and only opening it tells.
-        fits = least <= piece.size <= self.files.get(self.catalog.shard_name(piece.shard_id)).size
-        if not fits and least > len(self.catalog.stored(record.name, piece)):
-            raise CorruptError(f"a record is too short for its {count:,} values")
+    def admit(self, pieces: list[Piece], damage: Damage) -> list[Piece]:
+        admitted = []
+        for piece in pieces:
+            count = boxes.volume(piece.extent)
+            least = count * piece.type.width if v1_values.is_raw(piece.type) else count
+            with self._catching(piece, damage):
+                # Only a compressed block can hold more than its size, and only opening it tells.
+                file = self.files.get(self.catalog.shard_name(piece.shard_id))
+                if not least <= piece.size <= file.size and least > len(self.catalog.stored(piece)):
+                    raise CorruptError(f"a record is too short for its {count:,} values")
+                admitted.append(piece)
+        return admitted
 
-    def chunks(self, record: Record, piece: Piece, step: int) -> Iterator[NDArray[Any]]:
-        stored = self.catalog.stored(record.name, piece)
-        yield from v1_values.decode(stored, record.type, boxes.volume(piece.extent), step)
+    def chunks(self, piece: Piece, step: int) -> Iterator[NDArray[Any]]:
+        stored = self.catalog.stored(piece)
+        yield from v1_values.decode(stored, piece.type, boxes.volume(piece.extent), step)
         # A large record is read once for its checksum and again for its values.
         if isinstance(stored, Span):
             self.files.check_unchanged(self.catalog.shard_name(piece.shard_id))

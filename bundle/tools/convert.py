@@ -95,7 +95,9 @@ def convert(
         graph = _plan(result, opened, stored, naming, output, errors)
         originals = {new: stored[old] for old, new in result.names.items()}
         records = [
-            Record(new, cast_to if cast_to and old.type.kind == "float" else old.type, *old[2:])
+            old._replace(
+                name=new, type=cast_to if cast_to and old.type.kind == "float" else old.type
+            )
             for new, old in originals.items()
         ]
         output.check(records)

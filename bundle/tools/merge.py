@@ -79,8 +79,8 @@ def _check(parts: list[Part], partial: bool) -> None:
     owners: dict[str, str] = {}
     for reader, listed in parts:
         damage, path = Damage(), reader.location.prefix
+        reader.arrays.admit(listed, damage, partial=True)
         for record in listed:
-            reader.arrays.admit(record, damage, partial=True)
             key, owner = records.encode_name(record.name), owners.setdefault(record.name, path)
             for piece in record.pieces:
                 placed = key, record.type, record.shape, _extent(record, piece)
@@ -120,7 +120,7 @@ def _rewrite(part: Part, staging: Staging, index: Index, shards: list[str], mete
     with closing(Shards(staging.folder, f"new-{len(shards)}", durable=staging.durable)) as output:
         for record in listed:
             for piece in record.pieces:
-                written = output.add(reader.arrays.stream_piece(record, piece), meter)
+                written = output.add(reader.arrays.stream(piece), meter)
                 key, place = records.encode_name(record.name), (len(shards), *written[1:])
                 index.put(key, record.type, record.shape, _extent(record, piece), place)
         shards += output.finish()

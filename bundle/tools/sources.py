@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from bundle import dtypes
 from bundle.errors import DAMAGE, BundleError, CorruptError, UnsupportedError, blame
-from bundle.format import boxes, safetensors, signatures
+from bundle.format import safetensors, signatures
 from bundle.format.records import Piece, Record
 from bundle.format.span import WINDOW
 from bundle.format.stream import Cursor, Stream
@@ -157,8 +157,7 @@ class _NpzSource(_OneFile):
             except DAMAGE as error:
                 on_damage(error)
             else:
-                piece = Piece(boxes.whole(shape), 0, 0, prod(shape) * dtype.itemsize, None)
-                yield Record(name, type, shape, (piece,))
+                yield Piece.whole(name, type, shape, 0, prod(shape) * dtype.itemsize)
 
     def _chunks(self, record: Record) -> Iterator[NDArray[Any]]:
         with self._open(record.name) as (member, shape, transposed, dtype):

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Sliced(Generic[T]):
+class Slices(Generic[T]):
     """A tensor that comes in slices, in the order in which they came."""
 
     type: DataType
@@ -25,7 +25,7 @@ class Contents(Generic[T]):
 
     def __init__(self) -> None:
         self.whole: dict[bytes, T] = {}
-        self.sliced: dict[bytes, Sliced[T]] = {}
+        self.sliced: dict[bytes, Slices[T]] = {}
 
     def check_new(self, key: bytes, type: DataType, shape: Shape, extent: Box | None) -> None:
         """Raise unless a tensor, or a slice if there is an `extent`, can be added."""
@@ -46,7 +46,7 @@ class Contents(Generic[T]):
         if extent is None:
             self.whole[key] = place
         else:
-            self.sliced.setdefault(key, Sliced(type, shape)).slices[extent] = place
+            self.sliced.setdefault(key, Slices(type, shape)).slices[extent] = place
 
     def check_complete(self, partial: bool) -> None:
         """Raise if slices overlap or, unless the checkpoint is `partial`, leave a gap."""

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from bundle.dtypes import DataType
 from bundle.format import records, v1, v1_values
 from bundle.format.boxes import Box, Shape
-from bundle.format.span import span, windows
+from bundle.format.span import Span
 from bundle.format.stream import Stream
-from bundle.format.table import TableWriter
+from bundle.format.table import LongValue, TableWriter
 from bundle.work import Meter
 from bundle.writing.commit import commit_v1, commit_v2
 from bundle.writing.contents import Contents
@@ -128,10 +128,10 @@ class V1Output(Output):
         work = self._staging.folder
         with work.writing("table", self._staging.durable) as sink:
             read, table = work.open("values").read, TableWriter(sink.write)
-            table.add(b"", v1.encode_meta(listed))
+            table.add([(b"", v1.encode_meta(listed))])
             for slice_key, (key, box, at) in sorted(pieces.items()):
                 head = v1.encode_head(key, box, at.type, at.size)
-                table.add(slice_key, head, windows(span(read, at.offset, at.size)), at.size)
+                table.add([(slice_key, LongValue(head, Span(read, at.offset, at.size)))])
             table.finish()
         del read  # Windows cannot remove a file that is open.
         commit_v1(self._staging, "table")

@@ -18,7 +18,7 @@ from bundle.work import Meter
 from bundle.writing.contents import Contents
 
 # From this size on, preallocating and a second thread gain more than they cost.
-_LARGE = 512 << 10
+_LARGE = 256 << 10
 _STEP = 32 << 20
 
 Place = tuple[int, int, int, int]
@@ -79,12 +79,13 @@ class Shards:
     def _write_numbers(self, sink: Sink, chunks: Iterable[NDArray[Any]], meter: Meter) -> int:
         crc = 0
         for chunk in chunks:
-            data = chunk.view(np.uint8).data
-            if len(data) < _LARGE:
-                crc = crc32c(data, crc)
-                self._write(data)
-                meter.advance(len(data))
+            if chunk.nbytes < _LARGE:
+                small = chunk.tobytes()  # Quicker than asking for a view.
+                crc = crc32c(small, crc)
+                self._write(small)
+                meter.advance(len(small))
                 continue
+            data = chunk.view(np.uint8).data
             sink.reserve(len(data))
             for start in range(0, len(data), _STEP):
                 part = data[start : start + _STEP]
@@ -132,7 +133,10 @@ class Index(Contents[bytes]):
     ) -> None:
         """Add a whole tensor, or the slice at `extent` of a tensor of this shape."""
         own_shape = shape if extent is None else boxes.shape_of(extent)
-        self.add(key, type, shape, extent, v2.encode_entry(type, own_shape, *place))
+        shard_id, offset, size, crc = place
+        self.add(
+            key, type, shape, extent, v2.encode_entry(type, own_shape, shard_id, offset, size, crc)
+        )
 
     def write(self, sink: Sink, num_shards: int) -> None:
         """Write the index file."""
@@ -140,7 +144,8 @@ class Index(Contents[bytes]):
         for key, tensor in self.sliced.items():
             others[key] = v2.encode_sliced_entry(tensor.type, tensor.shape, list(tensor.slices))
         table = TableWriter(sink.write)
-        table.add(b"", v2.Header(num_shards).encode())
-        for key in sorted([*self.whole, *others]):
-            table.add(key, self.whole.get(key) or others[key])
+        table.add([(b"", v2.Header(num_shards).encode())])
+        table.add(
+            (key, self.whole.get(key) or others[key]) for key in sorted([*self.whole, *others])
+        )
         table.finish()

@@ -30,12 +30,12 @@ def parse_size(size: int | str) -> int:
 
 def as_key(name: str | bytes) -> bytes:
     """The key of a name that a checkpoint can hold."""
-    if not isinstance(name, str | bytes):
-        raise TypeError(f"a tensor's name must be a string, not {name!r}")
     try:
         key = records.encode_name(name) if isinstance(name, str) else name
     except UnicodeEncodeError:
         raise ValueError(f"the name {name!r} has no UTF-8 form") from None
+    if not isinstance(key, bytes):
+        raise TypeError(f"a tensor's name must be a string, not {name!r}")
     if not key:
         raise ValueError("a tensor's name cannot be empty")
     if key[0] == 0 and records.is_slice_key(key):

@@ -17,7 +17,7 @@ from bundle.format.stream import Cursor, Stream
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.work import Meter, Progress
 from bundle.writing import state_file, values
-from bundle.writing.contents import Sliced
+from bundle.writing.contents import Slices
 from bundle.writing.outputs import Output, V1Output, V2Output
 from bundle.writing.staging import Staging
 
@@ -147,7 +147,7 @@ class Writer:
             output.contents.check_new(key, stream.type, shape, extent)
             longest = output.longest(name, stream.type)
             if extent and not boxes.volume(extent):
-                output.contents.sliced.setdefault(key, Sliced(stream.type, shape))
+                output.contents.sliced.setdefault(key, Slices(stream.type, shape))
                 return
             try:
                 if longest is None or prod(stream.shape) <= longest:
