@@ -38,7 +38,7 @@ for command in (
 def run(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(action="default", category=UserWarning):
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
             with cli.make_context("tensorbundle", list(arguments)) as context:
                 status = cli.invoke(context)

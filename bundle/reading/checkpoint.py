@@ -7,7 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from bundle.format.records import Record
-from bundle.format.stream import StoredTensor, StoredTensors, Stream
+from bundle.format.stream import StoredTensor, StoredTensors, Stream, chunk_length
 from bundle.reading.locate import checkpoints_in
 from bundle.reading.reader import Reader, open_reader, with_one_version
 from bundle.storage.paths import PathLike, StorageOptions
@@ -129,7 +129,8 @@ class Tensor(StoredTensor):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        rows = max(chunk_length(self._record.type) // max(prod(self.shape[1:]), 1), 1)
+        return (row for start in range(0, len(self), rows) for row in self[start : start + rows])
 
     def __bool__(self) -> bool:
         return True

@@ -127,7 +127,7 @@ def _could_be_v1(folder: Folder, name: str) -> bool:
     head = _head(folder, name)
     if name == filenames.STATE or signatures.other_format(name, head):
         return False
-    is_stump = len(head) < 16 and not head.decode("latin-1").strip().isprintable()
+    is_stump = len(head) < 16 and not re.fullmatch(rb"[\s -~]{2,}", head)
     return is_stump or not any(head) or signatures.stand_in(head) is not None
 
 

@@ -20,6 +20,9 @@ from bundle.reading.damage import Damage
 from bundle.reading.selection import Ranges
 from bundle.work import Meter
 
+# Each may hold a whole block of a table.
+_MOST_DECODERS = 8
+
 SAFE_RANK = 32
 """Every version of numpy has arrays of this many axes."""
 
@@ -73,9 +76,9 @@ class Pieces(ABC):
         """Read admitted pieces; without a target, only check them."""
 
         def pour(piece: Piece) -> None:
-            self._pour(piece, self.chunks(piece, chunk_length(piece.type)), target, damage, meter)
+            self._pour(piece, self.chunks(piece, step_for(piece)), target, damage, meter)
 
-        work.run((partial(pour, piece) for piece in pieces), self.threads)
+        work.run((partial(pour, piece) for piece in pieces), min(self.threads, _MOST_DECODERS))
 
     def _catching(self, piece: Piece, damage: Damage) -> AbstractContextManager[None]:
         return damage.catching(piece.name, self.catalog.shard_path(piece.shard_id))
@@ -105,7 +108,7 @@ class Pieces(ABC):
         """Read some of the elements of admitted pieces."""
         for piece, ranges, out in parts:
             with self._catching(piece, damage):
-                _pick(self.chunks(piece, chunk_length(piece.type)), piece, ranges, out)
+                _pick(self.chunks(piece, step_for(piece)), piece, ranges, out)
 
     def view(self, piece: Piece, damage: Damage) -> NDArray[Any] | None:
         """An admitted piece mapped into memory, if it is stored as an array is."""
@@ -119,10 +122,15 @@ class Pieces(ABC):
         return damage.errors
 
 
+def step_for(piece: Piece) -> int:
+    """The elements to decode at a time: fewer than a stream has, since every thread holds some."""
+    return max(chunk_length(piece.type) // 8, 1)
+
+
 def _pick(chunks: Iterable[NDArray[Any]], piece: Piece, ranges: Ranges, out: NDArray[Any]) -> None:
     """Go through all of a piece, and keep the wanted elements."""
     cursor = Cursor(chunks)
-    for box in boxes.cut(boxes.whole(piece.shape), chunk_length(piece.type)):
+    for box in boxes.cut(boxes.whole(piece.shape), step_for(piece)):
         block = cursor.take(boxes.volume(box)).reshape(boxes.shape_of(box))
         if wanted := selection.clip(ranges, box):
             out[wanted[1]] = block[selection.as_index(wanted[0])]

@@ -19,12 +19,11 @@ from bundle.format import boxes, strings, variants
 from bundle.format.checksum import combine, crc32c, mask
 from bundle.format.records import Piece
 from bundle.format.span import Bytes, Span, span, windows
-from bundle.format.stream import chunk_length
 from bundle.reading import strided
 from bundle.reading.catalog_v2 import V2Catalog
 from bundle.reading.damage import Damage, Misread
 from bundle.reading.diagnosis import Diagnosis
-from bundle.reading.pieces import SAFE_RANK, Part, Pieces, Target
+from bundle.reading.pieces import SAFE_RANK, Part, Pieces, Target, step_for
 from bundle.storage.base import Folder
 from bundle.work import Meter, Task
 
@@ -206,7 +205,7 @@ class V2Pieces(Pieces):
         meter: Meter,
     ) -> None:
         if target or piece.type.width:
-            chunks = self.chunks(piece, chunk_length(piece.type), stored)
+            chunks = self.chunks(piece, step_for(piece), stored)
         else:
             chunks = self._opaque(piece, None, stored)
         self._pour(piece, chunks, target, damage, meter)

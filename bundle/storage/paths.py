@@ -78,7 +78,7 @@ def _plain(text: str, options: Mapping[str, Any]) -> tuple[Folder, str]:
     if scheme == "file":
         text = os.path.expanduser(text[match.end() :] if match else text)
         folder, name = os.path.split(text)
-        return (LocalFolder(text), "") if name in (".", "..") else (LocalFolder(folder), name)
+        return LocalFolder(text if name == ".." else folder), "" if name in (".", "..") else name
     if scheme in ("http", "https"):
         require("remote", f"{scheme}://", "fsspec", "aiohttp")
         from bundle.storage.web import WebFolder

@@ -1,13 +1,14 @@
 """Comparing two checkpoints by their values, however each is stored."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bundle.format.stream import Cursor, Stream, chunk_length
+from bundle.format.stream import Cursor, Stream
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.tools.sources import open_source
 from bundle.work import Meter, Progress
@@ -86,16 +87,23 @@ def diff(
     return result
 
 
+def _compare_objects(a: Stream, b: Stream, meter: Meter) -> Change:
+    """One by one, since any number of strings may be any number of bytes."""
+    pairs = zip(*(chain.from_iterable(stream.chunks()) for stream in (a, b)), strict=True)
+    differing = sum(x != y for x, y in pairs)
+    meter.advance(a.nbytes)
+    return Change(differing, prod(a.shape), None, None)
+
+
 def _compare(a: Stream, b: Stream, rtol: float, atol: float, meter: Meter) -> Change:
-    size, step = prod(a.shape), min(_STEP, chunk_length(a.type))
-    cursors = Cursor(a.chunks()), Cursor(b.chunks())
+    if not a.type.width:
+        return _compare_objects(a, b, meter)
+    size, cursors = prod(a.shape), (Cursor(a.chunks()), Cursor(b.chunks()))
     differing, largest = 0, np.zeros(2)
-    for start in range(0, size, step):
-        x, y = (cursor.take(min(step, size - start)) for cursor in cursors)
-        meter.advance(a.nbytes * len(x) // size)
-        if not a.type.width:
-            differing += int(np.count_nonzero(x != y))
-        elif a.type is not b.type or not np.array_equal(x.view(np.uint8), y.view(np.uint8)):
+    for start in range(0, size, _STEP):
+        x, y = (cursor.take(min(_STEP, size - start)) for cursor in cursors)
+        meter.advance(x.nbytes)
+        if a.type is not b.type or not np.array_equal(x.view(np.uint8), y.view(np.uint8)):
             with np.errstate(all="ignore"):
                 distance, scale = _distances(x, y, a, b)
                 close = np.isfinite(distance) & (distance <= atol + rtol * scale)
@@ -104,8 +112,6 @@ def _compare(a: Stream, b: Stream, rtol: float, atol: float, meter: Meter) -> Ch
             largest = np.maximum(largest, [distance.max(initial=0), relative.max(initial=0)])
     for cursor in cursors:
         cursor.finish()
-    if not a.type.width:
-        return Change(differing, size, None, None)
     return Change(differing, size, float(largest[0]), float(largest[1]))
 
 

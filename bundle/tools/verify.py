@@ -117,9 +117,10 @@ def _examine(check_values: CheckValues, reader: Reader) -> Report:
 
     reader.hold()
     check_values(reader, counted(), damage)
+    is_listed = all(error.tensors for error in damage.errors)
     errors = reader.arrays.pieces.explain(damage)
     # What could not be read cannot be compared with a graph, and has its finding already.
-    comparable = not any(not error.tensors or GRAPH_KEY in error.tensors for error in errors)
+    comparable = is_listed and not any(GRAPH_KEY in error.tensors for error in errors)
     errors += checks.graph_problems(reader, comparable)
     report.problems = [Problem._of(error) for error in errors]
     report.warnings = [Problem._of(error) for error in checks.harmless_findings(reader)]
