@@ -1,0 +1,89 @@
+"""Fixtures for every test."""
+
+import shutil
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support.checkpoints import FIXTURES
+from support.servers import NO_CLOUD, WebServer, serving
+
+from bundle.storage.local import LocalFile
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def prefix(tmp_path):
+    return tmp_path / "ckpt"
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """Copies a folder of `fixtures/` to where a test may change it."""
+    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / name)
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """The size of each read from a local file, by the kind of file: "index" or "data"."""
+    sizes = {"index": [], "data": []}
+    read, read_into = LocalFile.read, LocalFile.read_into
+
+    def note(file, size):
+        sizes["data" if ".data-" in file._raw.name else "index"].append(size)
+
+    monkeypatch.setattr(LocalFile, "read", lambda f, at, n: note(f, n) or read(f, at, n))
+    monkeypatch.setattr(
+        LocalFile, "read_into", lambda f, at, b: note(f, len(b)) or read_into(f, at, b)
+    )
+    return sizes
+
+
+@pytest.fixture
+def web(tmp_path):
+    with WebServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def no_cloud():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in NO_CLOUD.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3_options(no_cloud):
+    import s3fs
+
+    with serving("-m", "moto.server", "-H", "127.0.0.1", "-p", "{}") as url:
+        options = {"endpoint_url": url, "key": "dummy", "secret": "dummy"}
+        s3fs.S3FileSystem(**options).mkdir("bucket")
+        yield options
+
+
+@pytest.fixture(scope="session")
+def gcs_options(no_cloud):
+    start = "start", "--host=127.0.0.1", "--port={}", "--in-memory", "--default-bucket=bucket"
+    with serving("-m", "gcp_storage_emulator", *start) as url:
+        yield {"endpoint_url": url, "token": "anon", "project": "dummy"}
+
+
+@pytest.fixture
+def s3(s3_options):
+    """A new folder's URL, and the options that reach it."""
+    return f"s3://bucket/{uuid.uuid4().hex}", {"storage_options": s3_options}
+
+
+@pytest.fixture
+def gcs(gcs_options):
+    return f"gs://bucket/{uuid.uuid4().hex}", {"storage_options": gcs_options}
