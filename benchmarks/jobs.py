@@ -1,0 +1,198 @@
+"""What each contender does. Each function takes a folder and the name of a workload."""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import workloads
+from harness import Job
+
+import bundle
+
+ONE_NAME = "layer_5000/weight_5"
+
+
+def _data(workload):
+    return getattr(workloads, workload)()
+
+
+def _files(folder, workload):
+    return sorted(folder.glob(f"{workload}.*")) or [folder / workload]
+
+
+def _safetensors(folder, workload):
+    return folder / f"{workload}-peer.safetensors"
+
+
+def _scratch(folder):
+    """A path to write to, and a function that clears it and waits for earlier writes."""
+
+    def clear():
+        shutil.rmtree(folder / "scratch", ignore_errors=True)
+        (folder / "scratch").mkdir()
+        os.sync()
+
+    return str(folder / "scratch" / "out"), clear
+
+
+def prepare(folder, workload, peers=True):
+    """Write the files that the reading jobs read, unless they are there."""
+    from safetensors.numpy import save_file
+
+    if not _files(folder, workload)[0].exists():
+        data = _data(workload)
+        bundle.save(folder / workload, data, format="v1" if workload == "v1" else "v2")
+        if peers and workload in ("gpt2", "small"):
+            save_file(data, _safetensors(folder, workload))
+        os.sync()
+
+
+def cold(make_job, folder, workload):
+    """A job whose files are dropped from the page cache before each run."""
+
+    def evict():
+        for path in [*_files(folder, workload), _safetensors(folder, workload)]:
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    job = make_job(folder, workload)
+    return Job(job.run, evict, job.result)
+
+
+def our_load(folder, workload):
+    return Job(partial(bundle.load, folder / workload))
+
+
+def our_verify(folder, workload):
+    verify = bundle.verify
+
+    def run():
+        assert verify(folder / workload).ok
+
+    return Job(run, result=None)
+
+
+def our_save(folder, workload, durable=False):
+    path, clear = _scratch(folder)
+    run = partial(bundle.save, path, _data(workload), durable=durable)
+    return Job(run, clear, lambda _: bundle.load(path))
+
+
+def our_copy(folder, workload):
+    (path, clear), save = _scratch(folder), bundle.save
+
+    def run():
+        with bundle.open(folder / workload) as checkpoint:
+            save(path, checkpoint, durable=False)
+
+    return Job(run, clear, None)
+
+
+def our_list(folder, workload):
+    from bundle.reading import recent
+
+    # Forget the index between runs, as a new process would have.
+    return Job(partial(bundle.compat.list_variables, folder / workload), recent._readers.clear)
+
+
+def our_one(folder, workload):
+    return Job(partial(bundle.load, folder / workload, [ONE_NAME]))
+
+
+def _process(*command):
+    run = partial(subprocess.run, [sys.executable, *command], capture_output=True, check=True)
+    return Job(run, result=lambda done: done.stdout.count(b"model0/"))
+
+
+def our_ls(folder, workload):
+    return _process("-m", "bundle", "ls", folder / workload)
+
+
+def tf_ls(folder, workload):
+    script = "import sys, tensorflow as tf; print(*tf.train.list_variables(sys.argv[1]), sep='\\n')"
+    return _process("-c", script, folder / workload)
+
+
+def _tf_read(prefix, names=None):
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(prefix))
+    return {name: reader.get_tensor(name) for name in names or reader.get_variable_to_shape_map()}
+
+
+def tf_load(folder, workload, names=None):
+    import tensorflow  # noqa: F401
+
+    return Job(partial(_tf_read, folder / workload, names))
+
+
+def tf_one(folder, workload):
+    return tf_load(folder, workload, [ONE_NAME])
+
+
+def tf_list(folder, workload):
+    import tensorflow as tf
+
+    return Job(partial(tf.train.list_variables, str(folder / workload)))
+
+
+def tf_save(folder, workload):
+    import tensorflow as tf
+
+    data, (path, clear) = _data(workload), _scratch(folder)
+    names, arrays, slices = list(data), list(data.values()), [""] * len(data)
+    run = partial(
+        tf.raw_ops.SaveV2, prefix=path, tensor_names=names, shape_and_slices=slices, tensors=arrays
+    )
+    return Job(run, clear, lambda _: bundle.load(path))
+
+
+def safetensors_load(folder, workload):
+    from safetensors.numpy import load_file
+
+    return Job(partial(load_file, _safetensors(folder, workload)))
+
+
+def safetensors_save(folder, workload):
+    from safetensors.numpy import load_file, save_file
+
+    path, clear = _scratch(folder)
+    return Job(partial(save_file, _data(workload), path), clear, lambda _: load_file(path))
+
+
+def bare_read(folder, workload):
+    """Plain reads of the same files into new memory, on one thread."""
+    paths = _files(folder, workload)
+    return Job(lambda: [np.fromfile(path, np.uint8) for path in paths], result=None)
+
+
+def bare_scan(folder, workload):
+    """Plain reads of the same files through one small buffer."""
+
+    def run():
+        buffer = bytearray(1 << 20)
+        for path in _files(folder, workload):
+            with open(path, "rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+    return Job(run, result=None)
+
+
+def bare_write(folder, workload, durable=False):
+    """One plain write of the bytes of each file."""
+    path, clear = _scratch(folder)
+    contents = [np.fromfile(file, np.uint8) for file in _files(folder, workload)]
+
+    def run():
+        for number, content in enumerate(contents):
+            with open(f"{path}{number}", "wb") as file:
+                file.write(content)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+
+    return Job(run, clear, None)
