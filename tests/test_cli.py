@@ -44,7 +44,7 @@ def test_ls(cli):
         "\n"
         "total: 2 tensors, 49 values, 200 B\n"
     )
-    assert SLICE_ROW in words(cli("ls", "-l", SLICED))
+    assert "[2:6, 3:8]           [4, 5]   80 B      1       0  4ac58b3f" in cli("ls", "-l", SLICED)
     (grid,) = cli("ls", SLICED, "g*", "--json")["tensors"]
     assert (grid["shape"], grid["pieces"][2]["extent"]) == ([6, 8], [[2, 4], [3, 5]])
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import prod
 from typing import Self
 
 import numpy as np
@@ -84,7 +85,8 @@ def verify(
         for record, stream in reader.arrays.streams(floats()):
             with suppress(*DAMAGE):  # It has been noted.
                 if count := sum(np.count_nonzero(~np.isfinite(c)) for c in stream.chunks()):
-                    reason = f"{count:,} values of {record.name!r} are NaN or infinite"
+                    size = prod(record.shape)
+                    reason = f"{record.name!r} has NaN or infinity in {count:,} of {size:,} values"
                     error = CorruptError(reason, kind="non-finite")
                     damage.add(error.at(reader.location.prefix, record.name))
             meter.advance(record.nbytes)
