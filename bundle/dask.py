@@ -18,6 +18,7 @@ from bundle.errors import BundleError, CheckpointReplacedError, blame
 from bundle.format import boxes
 from bundle.format.boxes import Box, Shape
 from bundle.format.records import Piece, Record
+from bundle.format.v2 import Place
 from bundle.reading.damage import Damage
 from bundle.reading.locate import Location
 from bundle.reading.reader import Reader, with_one_version
@@ -28,7 +29,7 @@ from bundle.tools.verify import Report, examine
 from bundle.work import Meter, Progress
 from bundle.writing import state_file, values
 from bundle.writing.commit import commit_v2
-from bundle.writing.shards import Index, Place, Shards
+from bundle.writing.shards import Index, Shards
 from bundle.writing.staging import Staging
 from bundle.writing.writer import warn_unjoinable
 

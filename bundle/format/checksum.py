@@ -1,10 +1,16 @@
 """CRC-32C as checkpoints use it: masked when stored, and joinable from the parts of a buffer."""
 
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from crc32c import crc32c
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 __all__ = ["combine", "crc32c", "mask"]
+
+Crc = TypeVar("Crc", int, "NDArray[Any]")
 
 _MASK_DELTA = 0xA282EAD8
 # Polynomials are bit-reversed here, as in the CRC itself: the top bit is x^0.
@@ -12,10 +18,11 @@ _POLYNOMIAL = 0x82F63B78
 _ONE = 1 << 31
 
 
-def mask(crc: int) -> int:
-    """The stored form of a checksum."""
+def mask(crc: Crc) -> Crc:
+    """The stored form of a checksum, or of each in an array of uint64."""
     # A rotation by 15 bits: the product is the checksum twice over.
-    return ((crc * 0x100000001 >> 15) + _MASK_DELTA) & 0xFFFFFFFF
+    masked: Crc = ((crc * 0x100000001 >> 15) + _MASK_DELTA) & 0xFFFFFFFF
+    return masked
 
 
 def combine(first: int, second: int, second_size: int) -> int:

@@ -273,11 +273,10 @@ class TableWriter:
         self._pending.extend(
             sizes if len(key) | size < 0x80 else b"".join(map(encode_varint, sizes))
         )
-        self._pending += key[shared:]
         if isinstance(value, bytes):
-            self._pending += value
+            self._pending += key[shared:] + value
         else:
-            self._pending += value.head
+            self._pending += key[shared:] + value.head
             for window in windows(value.rest):
                 self._pending += window
                 self._flush()

@@ -27,6 +27,10 @@ _OFFSET_TAG = bytes([pb.BundleEntryProto.OFFSET_FIELD_NUMBER << 3 | wire.VARINT]
 _CRC_TAG = bytes([pb.BundleEntryProto.CRC32C_FIELD_NUMBER << 3 | wire.FIXED32])
 
 
+Place = tuple[int, int, int, int]
+"""Where values are: shard id, offset, size and masked checksum."""
+
+
 class Header(NamedTuple):
     """What applies to a whole bundle."""
 
@@ -55,21 +59,27 @@ class Header(NamedTuple):
         return cls(message.num_shards, message.endianness == _BIG_ENDIAN)
 
 
-def encode_entry(
-    type: DataType, shape: Shape, shard_id: int, offset: int, size: int, crc32c: int
-) -> bytes:
+def encode_entry(type: DataType, shape: Shape, place: Place) -> bytes:
     """The entry of a whole tensor or of one slice."""
+    shard_id, offset, size, crc = place
     # A message is its fields end to end, and only these two differ between tensors of one shape.
-    before, after = _entry_parts(type, shape, shard_id, size)
-    where = _OFFSET_TAG + wire.encode_varint(offset) if offset else b""
-    return before + where + after + (_CRC_TAG + crc32c.to_bytes(4, "little") if crc32c else b"")
+    before, after = _entry_parts(type, shape, shard_id, size, offset > 0, crc > 0)
+    where = wire.encode_varint(offset) if offset else b""
+    return b"".join((before, where, after, crc.to_bytes(4, "little") if crc else b""))
 
 
 @lru_cache(maxsize=4096)
-def _entry_parts(type: DataType, shape: Shape, shard_id: int, size: int) -> tuple[bytes, bytes]:
+def _entry_parts(
+    type: DataType, shape: Shape, shard_id: int, size: int, has_offset: bool, has_crc: bool
+) -> tuple[bytes, bytes]:
+    """What comes before the offset's value, and between that and the checksum's."""
     encoded = records.encode_shape(shape)
     before = pb.BundleEntryProto(dtype=type.number, shape=encoded, shard_id=shard_id)
-    return before.SerializeToString(), pb.BundleEntryProto(size=size).SerializeToString()
+    after = pb.BundleEntryProto(size=size)
+    return (
+        before.SerializeToString() + _OFFSET_TAG * has_offset,
+        after.SerializeToString() + _CRC_TAG * has_crc,
+    )
 
 
 def encode_sliced_entry(type: DataType, shape: Shape, extents: Sequence[Box]) -> bytes:

@@ -63,7 +63,7 @@ class Arrays:
     def admit(self, records: list[Record], damage: Damage, partial: bool = False) -> list[Piece]:
         """The pieces that are in their files. Unless `partial`, slices must make up a tensor."""
         pieces = [record for record in records if type(record) is Piece]
-        for record in _sliced_among(records):
+        for record in _sliced_among(records) if len(pieces) < len(records) else ():
             pieces += record.pieces
             with damage.catching(record.name, self._index_path):
                 if not partial:

@@ -45,14 +45,16 @@ class Target:
         self.made[piece.name] = self._allocate(piece)
         return self.made[piece.name]
 
-    def put(self, piece: Piece, stored: bytearray) -> None:
-        """Take over the bytes of a small piece."""
-        shape = piece.shape
-        if (self.given and piece in self.given) or len(shape) > SAFE_RANK:
-            out = self.array_for(piece)
-            out[...] = np.ndarray(shape, out.dtype, stored)
-        else:  # Half the time of allocating and then filling. The bytes are the array's alone.
-            self.made[piece.name] = np.ndarray(shape, piece.type.dtype, stored)
+    def put(self, pieces: list[Piece], parts: list[bytearray]) -> None:
+        """Take over the bytes of small pieces."""
+        given, made = self.given, self.made
+        for piece, part in zip(pieces, parts, strict=True):
+            shape = piece.shape
+            if (given and piece in given) or len(shape) > SAFE_RANK:
+                out = self.array_for(piece)
+                out[...] = np.ndarray(shape, out.dtype, part)
+            else:  # Half the time of allocating and then filling.
+                made[piece.name] = np.ndarray(shape, piece.type.dtype, part)
 
 
 class Pieces(ABC):

@@ -6,7 +6,8 @@ segments' checksums are combined. Small neighbours share one read.
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, compress
+from operator import attrgetter, ne
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ _SEGMENT = 4 << 20
 # Below this size, a copy out of a shared read costs less than a read of its own.
 _SMALL_LOCAL = 64 << 10
 _TINY = 8 << 10
+_SHARD_ID, _CRC = attrgetter("shard_id"), attrgetter("crc32c")
 
 
 class V2Pieces(Pieces):
@@ -46,7 +48,7 @@ class V2Pieces(Pieces):
 
     def admit(self, pieces: list[Piece], damage: Damage) -> list[Piece]:
         sizes = self._sizes
-        for shard_id in {piece.shard_id for piece in pieces} - sizes.keys():
+        for shard_id in set(map(_SHARD_ID, pieces)) - sizes.keys():
             try:
                 sizes[shard_id] = self.files.get(self.catalog.shard_name(shard_id)).size
             except FileNotFoundError:
@@ -120,11 +122,10 @@ class V2Pieces(Pieces):
         small, others = list[Piece](), list[Piece]()
         for piece in sorted(pieces):
             (small if 0 < piece.size <= limit else others).append(piece)
-        runs = [
-            partial(self._read_run, *run, target, damage, meter) for run in _runs(small, folder)
-        ]
+        groups = list(_runs(small, folder))
+        runs = [partial(self._read_run, run, end, target, damage, meter) for run, end in groups]
         # Tiny pieces are all work for the interpreter, which threads would only fight over.
-        if folder.local and sum([piece.size for piece in small]) < _TINY * len(small):
+        if folder.local and sum(end - run[0].offset for run, end in groups) < _TINY * len(small):
             work.run(runs, 1)
             runs = []
         segmented: dict[Piece, list[int]] = {}
@@ -182,19 +183,17 @@ class V2Pieces(Pieces):
         data = bytearray(end - start)
         with self.files.reading(self.catalog.shard_name(run[0].shard_id)) as file:
             file.read_into(start, memoryview(data))
-        done, verify, swapped = 0, self.verify, self._swapped
-        for piece in run:
-            first, size = piece.offset - start, piece.size
-            stored = data[first : first + size]
-            if swapped or not piece.type.width:
-                self._decode(piece, memoryview(stored), target, damage, meter)
-                continue
-            done += size
-            if verify and mask(crc32c(stored)) != piece.crc32c:
-                damage.misreads.append(piece)
-            elif target:
-                target.put(piece, stored)
-        meter.advance(done)
+        plain = [] if self._swapped else [piece for piece in run if piece.type.width]
+        for piece in set(run).difference(plain) if len(plain) < len(run) else ():
+            stored = memoryview(data)[piece.offset - start :][: piece.size]
+            self._decode(piece, stored, target, damage, meter)
+        parts = [data[(first := piece.offset - start) : first + piece.size] for piece in plain]
+        if self.verify:
+            found = mask(np.fromiter(map(crc32c, parts), np.uint64, len(parts))).tolist()
+            damage.misreads.extend(list(compress(plain, map(ne, found, map(_CRC, plain)))))
+        if target:
+            target.put(plain, parts)
+        meter.advance(sum(map(len, parts)))
 
     def _decode(
         self,
@@ -258,12 +257,11 @@ def _runs(pieces: list[Piece], folder: Folder) -> Iterator[tuple[list[Piece], in
     first = shard_id = end = 0
     latest, gap = -1, folder.gap
     for number, (shard, offset, size, _, _, _, _, _) in enumerate(pieces):
-        stop = offset + size
-        if stop > latest or offset - end > gap or shard != shard_id:
+        # Pieces may share bytes, but not in one run: each gets a copy, and those would add up.
+        if shard != shard_id or not end <= offset <= end + gap or offset + size > latest:
             if number:
                 yield pieces[first:number], end
-            first, shard_id, end, latest = number, shard, stop, offset + folder.request_size
-        elif stop > end:
-            end = stop
+            first, shard_id, latest = number, shard, offset + folder.request_size
+        end = offset + size
     if pieces:
         yield pieces[first:], end

@@ -1,11 +1,9 @@
 """Writing values into V2 shards, and the index that lists them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bundle.dtypes import STRING, DataType
 from bundle.format import boxes, records, strings, v2, variants
@@ -13,6 +11,7 @@ from bundle.format.boxes import Box, Shape
 from bundle.format.checksum import crc32c, mask
 from bundle.format.stream import Stream
 from bundle.format.table import TableWriter
+from bundle.format.v2 import Place
 from bundle.storage.base import Folder, Sink
 from bundle.work import Meter
 from bundle.writing.contents import Contents
@@ -20,9 +19,6 @@ from bundle.writing.contents import Contents
 # From this size on, preallocating and a second thread gain more than they cost.
 _LARGE = 256 << 10
 _STEP = 32 << 20
-
-Place = tuple[int, int, int, int]
-"""Where values went: shard id, offset, size and masked checksum."""
 
 
 class Shards:
@@ -65,35 +61,35 @@ class Shards:
     def add(self, stream: Stream, meter: Meter) -> Place:
         """Write one piece."""
         type, _, size, chunks = stream
-        if self._max_size and not type.width:
-            size = _measure(stream)
-        sink = self._sink_for(size)
-        offset = self._position
-        if type.width:
-            crc = self._write_numbers(sink, chunks(), meter)
-        else:
+        sink = self._sink
+        if sink is None or self._max_size or self._alignment > 1:
+            sink = self._sink_for(size if type.width or not self._max_size else _measure(stream))
+        shard_id, offset = len(self.names) - 1, self._position
+        if not type.width:
             crc = _encode_opaque(stream, self._write)
-            meter.advance(stream.nbytes)
-        return len(self.names) - 1, offset, self._position - offset, crc
-
-    def _write_numbers(self, sink: Sink, chunks: Iterable[NDArray[Any]], meter: Meter) -> int:
+            meter.advance(size)
+            return shard_id, offset, self._position - offset, crc
         crc = 0
-        for chunk in chunks:
-            if chunk.nbytes < _LARGE:
-                small = chunk.tobytes()  # Quicker than asking for a view.
-                crc = crc32c(small, crc)
-                self._write(small)
-                meter.advance(len(small))
+        for chunk in chunks():
+            self._position += (length := chunk.nbytes)
+            if length >= _LARGE:
+                crc = self._write_large(sink, chunk.view(np.uint8).data, crc, meter)
                 continue
-            data = chunk.view(np.uint8).data
-            sink.reserve(len(data))
-            for start in range(0, len(data), _STEP):
-                part = data[start : start + _STEP]
-                beside = self._helper and self._helper.submit(crc32c, part, crc)
-                self._write(part)
-                crc = beside.result() if beside else crc32c(part, crc)
-                meter.advance(len(part))
-        return mask(crc)
+            data = chunk.tobytes()  # Quicker than asking for a view.
+            crc = crc32c(data, crc)
+            sink.write(data)
+            meter.advance(length)
+        return shard_id, offset, self._position - offset, mask(crc)
+
+    def _write_large(self, sink: Sink, data: memoryview, crc: int, meter: Meter) -> int:
+        sink.reserve(len(data))
+        for start in range(0, len(data), _STEP):
+            part = data[start : start + _STEP]
+            beside = self._helper and self._helper.submit(crc32c, part, crc)
+            sink.write(part)
+            crc = beside.result() if beside else crc32c(part, crc)
+            meter.advance(len(part))
+        return crc
 
     def _end_shard(self) -> None:
         if self._sink:
@@ -133,10 +129,7 @@ class Index(Contents[bytes]):
     ) -> None:
         """Add a whole tensor, or the slice at `extent` of a tensor of this shape."""
         own_shape = shape if extent is None else boxes.shape_of(extent)
-        shard_id, offset, size, crc = place
-        self.add(
-            key, type, shape, extent, v2.encode_entry(type, own_shape, shard_id, offset, size, crc)
-        )
+        self.add(key, type, shape, extent, v2.encode_entry(type, own_shape, place))
 
     def write(self, sink: Sink, num_shards: int) -> None:
         """Write the index file."""

@@ -65,8 +65,9 @@ def as_stream(name: str, value: Any) -> Stream:
         if isinstance(value, StoredTensor):
             return value._stream()
         value = _as_array(name, value)
-    if stored_type := dtypes.from_numpy(value.dtype):
-        return Stream.of_array(stored_type, value[stored_type.name] if value.dtype.names else value)
+    if stored := dtypes.from_numpy(value.dtype):
+        is_record = stored.kind == "quantised"
+        return Stream.of_array(stored, value[stored.name] if is_record else value)
     if value.dtype.kind not in "OSUT":
         raise TypeError(f"tensor {name!r} has the type {value.dtype}, which TensorFlow lacks")
     return Stream.of_array(*_as_objects(name, value))

@@ -141,29 +141,34 @@ class Writer:
         self._write(name, stream, full, extent)
 
     def _write(self, name: str, stream: Stream, shape: Shape, extent: Box | None) -> None:
-        key = values.as_key(name)
         with self._lock:
-            output = self._open_output()
-            output.contents.check_new(key, stream.type, shape, extent)
-            longest = output.longest(name, stream.type)
-            if extent and not boxes.volume(extent):
-                output.contents.sliced.setdefault(key, Slices(stream.type, shape))
+            self._put(self._open_output(), name, stream, shape, extent)
+
+    def _put(
+        self, output: Output, name: str, stream: Stream, shape: Shape, extent: Box | None
+    ) -> None:
+        key, type = values.as_key(name), stream.type
+        output.contents.check_new(key, type, shape, extent)
+        longest = output.longest(name, type)
+        if extent and not boxes.volume(extent):
+            output.contents.sliced.setdefault(key, Slices(type, shape))
+            return
+        try:
+            if longest is None or prod(stream.shape) <= longest:
+                output.put(key, shape, extent, stream, self._meter)
                 return
-            try:
-                if longest is None or prod(stream.shape) <= longest:
-                    output.put(key, shape, extent, stream, self._meter)
-                    return
-                cursor = Cursor(stream.chunks())
-                for box in boxes.cut(extent or boxes.whole(shape), longest):
-                    output.contents.check_new(key, stream.type, shape, box)
-                    count = boxes.volume(box)
-                    size, chunks = count * stream.type.width, bind(cursor.parts, count)
-                    piece = Stream(stream.type, boxes.shape_of(box), size, chunks)
-                    output.put(key, shape, box, piece, self._meter)
-                cursor.finish()
-            except BaseException as error:
-                self._failure = error
-                raise
+            cursor = Cursor(stream.chunks())
+            for box in boxes.cut(extent or boxes.whole(shape), longest):
+                output.contents.check_new(key, type, shape, box)
+                count = boxes.volume(box)
+                piece = Stream(
+                    type, boxes.shape_of(box), count * type.width, bind(cursor.parts, count)
+                )
+                output.put(key, shape, box, piece, self._meter)
+            cursor.finish()
+        except BaseException as error:
+            self._failure = error
+            raise
 
 
 def warn_unjoinable(name: str, type: DataType) -> None:
@@ -242,6 +247,8 @@ def write_all(writer: Writer, items: Iterable[tuple[str, Any]], meter: Meter) ->
     """Write whole tensors and commit them."""
     writer._meter = meter
     with writer:
+        output = writer._open_output()
         for name, value in items:
-            writer[name] = value
+            stream = values.as_stream(name, value)
+            writer._put(output, name, stream, stream.shape, None)
     meter.finish()
