@@ -1,6 +1,5 @@
 """Collecting damage, so that one pass finds all of it and one cause is one finding."""
 
-import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,8 +31,7 @@ class Damage:
         with self._lock:
             key = error.kind, error.file, error.reason
             if key not in self._errors:
-                self._errors[key] = copy.copy(error)
-                self._errors[key].tensors = []
+                self._errors[key] = type(error)(error.reason, kind=error.kind, file=error.file)
             self._errors[key].tensors += error.tensors
 
     @contextmanager
