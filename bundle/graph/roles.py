@@ -22,8 +22,8 @@ _TF1_OPTIMIZER_OWN = re.compile(
     r"|(?:training(?:_[0-9]+)?/)?(?:Adam|Adamax|Nadam|SGD|RMSprop|Adagrad|Adadelta|Ftrl)(?:_[0-9]+)?/.+"
 )
 
-_STEP_COUNTERS = {"iter", "iterations", "_iterations"}
-_SETTINGS = {"learning_rate", "_learning_rate", "decay", "_variables"}
+# All that a Keras optimizer of the older kind has, if it has no slots to give it away.
+_SETTINGS = {"iter", "decay", "learning_rate", "momentum", "beta_1", "beta_2", "rho"}
 # Newer optimizers also point to the weights that they train.
 _TRAINED = "_trainable_variables"
 
@@ -69,22 +69,21 @@ def roles(graph: ObjectGraph, names: Sequence[str]) -> dict[str, Role]:
 
 def _optimizer_state(graph: ObjectGraph) -> set[Node]:
     """Slots, and the objects that only an optimizer holds."""
-    optimizers = {
-        node
-        for node in graph.nodes
-        if node.slots
-        or (node.children.keys() & _STEP_COUNTERS and node.children.keys() & _SETTINGS)
-        if not node.attributes
-    }
-    optimizers |= {
-        child
-        for node in graph.nodes
-        if (child := node.children.get("optimizer")) and child is not graph.root
-    }
+    optimizers = {node for node in graph.nodes if _is_optimizer(node)}
+    optimizers |= {n.children["optimizer"] for n in graph.nodes if "optimizer" in n.children}
+    optimizers.discard(graph.root)
     trained = [node.children[_TRAINED] for node in optimizers if _TRAINED in node.children]
     model = _reach([graph.root, *trained], avoid=optimizers)
-    slots = {slot.node for node in optimizers for slot in node.slots}
+    slots = {slot.node for node in graph.nodes for slot in node.slots}
     return slots | _reach(optimizers, avoid=model)
+
+
+def _is_optimizer(node: Node) -> bool:
+    """By marks that a model would not have by chance: to be wrong here is to strip weights."""
+    names = node.children.keys()
+    is_older = {"iter", "decay"} <= names <= _SETTINGS
+    is_newer = "_variables" in names and ("_iterations" in names or "iterations" in names)
+    return bool(node.slots) or is_older or is_newer
 
 
 def _reach(start: Iterable[Node], avoid: set[Node]) -> set[Node]:
