@@ -135,7 +135,12 @@ class _NotFound(CheckpointNotFoundError, ValueError):
 
 def _locate(path: PathLike | bytes, options: StorageOptions) -> locate.Location:
     try:
-        return locate.locate(os.fsdecode(path), options)
+        folder, name = resolve(os.fsdecode(path), options)
+        # As in TensorFlow, a folder's state file comes before all else that the path could mean.
+        if not name or folder.kind(name) == "folder":
+            latest = latest_checkpoint(path, storage_options=options)
+            folder, name = resolve(latest, options) if latest else (folder, name)
+        return locate.locate_in(folder, name)
     except CheckpointNotFoundError as error:
         raise _NotFound(error.reason, kind=error.kind, file=error.file) from None
 
@@ -189,17 +194,20 @@ def _state(folder: Folder, name: str | None) -> CheckpointState | None:
     return None
 
 
-def _resolved(folder: Folder, recorded: str, options: StorageOptions) -> str | None:
+def _resolved(
+    folder: Folder, recorded: str, state: CheckpointState, state_name: str | None
+) -> str | None:
     """The path that a state file's entry stands for today, if that checkpoint exists."""
-    if found := locate.beside_state(folder, recorded):
+    if found := locate.beside_state(folder, recorded, state.all_model_checkpoint_paths):
         last = recorded.replace("\\", "/").rpartition("/")[2]
         # TensorFlow gives a V1 pattern back as it is, also for a single file.
         return found.folder.join(last) if "?????" in last else found.prefix
     # A path out of the folder is meant, unless that place has its own state file: we are a copy.
     if folder.local and "://" not in recorded:
         path = os.path.join(folder.path, recorded)
-        elsewhere, name = resolve(path, options)
-        if not elsewhere.kind(filenames.STATE) and locate.at_prefix(elsewhere, name):
+        elsewhere, name = resolve(path)
+        is_original = elsewhere.kind(state_name or filenames.STATE)
+        if not is_original and locate.at_prefix(elsewhere, name):
             return path
     return None
 
@@ -213,7 +221,9 @@ def latest_checkpoint(
     """The prefix that a folder's state file names as its newest, or None."""
     folder = _folder(checkpoint_dir, storage_options)
     state = _state(folder, latest_filename)
-    return _resolved(folder, state.model_checkpoint_path, storage_options) if state else None
+    if state is None:
+        return None
+    return _resolved(folder, state.model_checkpoint_path, state, latest_filename)
 
 
 def get_checkpoint_state(
@@ -228,7 +238,9 @@ def get_checkpoint_state(
         return None
 
     def path_of(recorded: str) -> str:
-        return _resolved(folder, recorded, storage_options) or os.path.join(folder.path, recorded)
+        return _resolved(folder, recorded, state, latest_filename) or os.path.join(
+            folder.path, recorded
+        )
 
     state.model_checkpoint_path = path_of(state.model_checkpoint_path)
     state.all_model_checkpoint_paths[:] = list(map(path_of, state.all_model_checkpoint_paths))

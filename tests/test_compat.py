@@ -73,3 +73,10 @@ def test_the_iterator_waits_for_new_checkpoints(tmp_path):
 
     seen = compat.checkpoints_iterator(tmp_path, timeout=0, timeout_fn=save_next_or_stop)
     assert list(seen) == [f"{tmp_path}/m-1", f"{tmp_path}/m-2"]
+
+
+def test_a_folders_state_file_comes_first_as_in_tensorflow(copy_of):
+    folder = copy_of("saved_model")
+    bundle.save(folder / "ckpt", {"a": 1}, update_state=True)
+    bundle.save(folder, {"a": 2})
+    assert compat.load_variable(folder, "a") == 1

@@ -67,7 +67,7 @@ def test_safetensors_keeps_every_type_that_it_has(tmp_path, prefix):
     start = 8 + int.from_bytes(data[:8], "little")
     for name, described in json.loads(data[8:start]).items():
         assert (start + described["data_offsets"][0]) % original[name].itemsize == 0
-    bundle.convert((tmp_path / "out").rename(tmp_path / "out.safetensors"), prefix)
+    bundle.convert(tmp_path / "out", prefix)
     assert same(bundle.load(prefix), original)
 
 
@@ -92,9 +92,10 @@ def test_we_read_what_safetensors_writes(tmp_path, prefix):
 
 
 def test_no_pickle(tmp_path, prefix):
-    np.savez(tmp_path / "in.npz", objects=np.array([{}], object))
+    np.savez(tmp_path / "in.npz", objects=np.array([{}], object), w=floats(2))
     with pytest.raises(bundle.UnsupportedError, match=r"pickle.*'objects'"):
         bundle.convert(tmp_path / "in.npz", prefix)
+    assert bundle.convert(tmp_path / "in.npz", prefix, exclude="objects").names == {"w": "w"}
 
 
 @pytest.mark.parametrize("name", ["in.npz", "in.safetensors"])
@@ -130,6 +131,8 @@ def test_a_flipped_bit_in_an_npz(tmp_path, prefix):
         ("o", {"include": "nothing"}, "no tensor"),
         ("o", {"cast": "int8"}, "floating-point types"),
         ("o.npz", {"max_shard_size": 9}, "neither shards"),
+        ("o.npz", {"include": "string", "rename": {"s": "z"}}, "'string'. Use --exclude$"),
+        ("o.index", {}, "a prefix is needed"),
         ("o.h5", {}, ".h5 files cannot be written"),
     ],
 )
@@ -178,7 +181,7 @@ def test_dropping_and_renaming_rewrite_the_graph(prefix, folder):
 
 @pytest.mark.parametrize(
     ("cast", "overflows"),
-    [("float16", 2), ("float8_e4m3fn", 3), ("float4_e2m1fn", 4), ("float64", 0)],
+    [("float16", 2), ("float8_e4m3fn", 4), ("float4_e2m1fn", 6), ("float64", 0)],
 )
 def test_casts_report_overflow(prefix, recwarn, cast, overflows):
     values = np.array([1, 7, 1e3, -1e5, 1e30, np.inf, np.nan], np.float32)
@@ -221,3 +224,24 @@ def test_a_failure_leaves_the_old_destination(source, tmp_path, name):
         bundle.convert(source, tmp_path / name)
     assert contents_of(tmp_path) == before
     assert name != "o.npz" or zipfile.ZipFile(tmp_path / name).testzip() is None
+
+
+@pytest.mark.parametrize("path", ["keras", "keras/", "saved_model", "saved_model/"])
+def test_a_folder_with_a_checkpoint_is_no_destination(copy_of, tmp_path, path):
+    copy_of(path)
+    with pytest.raises(FileExistsError, match="Name a prefix in it"):
+        bundle.convert(TYPES, f"{tmp_path}/{path}")
+
+
+def test_a_saved_models_variables_may_be_resharded_but_not_changed(copy_of):
+    folder = copy_of("saved_model")
+    for options in ({"exclude": "scale*"}, {"cast": "float16"}, {"rename": {"scale": "s"}}):
+        with pytest.raises(ValueError, match="SavedModel"):
+            bundle.convert(folder, folder / "variables/variables", **options)
+    bundle.convert(folder, folder / "variables/variables", max_shard_size=100)
+    assert bundle.verify(folder).ok
+
+
+def test_an_export_equals_its_source_though_it_has_no_graph(tmp_path):
+    bundle.convert(KERAS, tmp_path / "o.safetensors")
+    assert bundle.diff(KERAS, tmp_path / "o.safetensors").equal

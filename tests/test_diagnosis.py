@@ -66,7 +66,7 @@ def test_something_else_in_place_of_a_file(prefix, file_of, content, kind, words
 )
 def test_something_else_in_place_of_a_v1_file(tmp_path, content, kind):
     (tmp_path / "model.ckpt").write_bytes(content)
-    assert finding(tmp_path / "model.ckpt").kind == kind
+    assert finding(tmp_path / "model.ckpt").kind == finding(tmp_path).kind == kind
 
 
 def test_a_truncated_file(prefix):
@@ -171,3 +171,16 @@ def test_leftovers_are_only_warnings(prefix):
     report = bundle.verify(prefix)
     assert report.ok
     assert [Path(warning.file).name for warning in report.warnings] == [*left, "checkpoint"]
+
+
+def test_a_bad_byte_among_a_tensors_own_zeros(prefix):
+    bundle.save(prefix, {"w": floats(1000), "bias": floats(1000) * 0})
+    flip(data_of(prefix), 5003)
+    assert finding(prefix).kind == "checksum"
+
+
+def test_pointers_for_all_shards_are_one_finding(prefix):
+    bundle.save(prefix, TENSORS, max_shard_size=64_000)
+    for shard in range(4):
+        data_of(prefix, shard, 4).write_bytes(LFS_POINTER)
+    assert finding(prefix).tensors == NAMES

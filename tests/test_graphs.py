@@ -242,3 +242,18 @@ def test_lost_variables_are_not_a_model_without_any(copy_of, name):
     assert kinds(folder) == ["missing-file"]
     with pytest.raises(bundle.CorruptError, match="has variables"):
         bundle.load(folder)
+
+
+def test_a_model_with_a_counter_and_a_rate_is_no_optimizer(prefix):
+    settings = {"iterations": 1, "iter": 1, "decay": 0.9, "learning_rate": 0.1}
+    sgd = {"iter": 1, "decay": 0.0}
+    bundle.save_tree(prefix, {**settings, "ema": {**settings, "kernel": 1.0}, "sgd": sgd})
+    assert state_in(prefix) == {"sgd/iter" + VALUE, "sgd/decay" + VALUE}
+
+
+def test_an_asset_that_is_a_pointer_and_a_graph_file_that_is_gone(copy_of):
+    folder = copy_of("saved_model")
+    (folder / "assets/words.txt").write_bytes(LFS_POINTER)
+    assert kinds(folder) == ["lfs-pointer"]
+    (folder / "saved_model.pb").unlink()
+    assert [warning.kind for warning in bundle.verify(folder).warnings] == ["absent-graph"]

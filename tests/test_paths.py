@@ -174,3 +174,29 @@ def test_data_without_its_index(prefix):
         with pytest.raises(bundle.CheckpointNotFoundError, match="index is missing"):
             bundle.open(path)
         assert kinds(path) == ["missing-file"]
+
+
+@pytest.mark.parametrize("folder_remains", [True, False])
+def test_a_shortened_path_never_stands_for_an_older_checkpoint(tmp_path, folder_remains):
+    save_steps(tmp_path, 1)
+    older = "" if folder_remains else 'all_model_checkpoint_paths: "model-1"'
+    (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "new/model-1" {older}')
+    if folder_remains:
+        (tmp_path / "new").mkdir()
+    with pytest.raises(bundle.CheckpointNotFoundError, match="as the newest"):
+        bundle.open(tmp_path)
+
+
+def test_a_path_that_is_still_right_is_taken_literally(tmp_path):
+    bundle.save(tmp_path / "run/model", {"step": 2})
+    bundle.save(tmp_path / "run/run/model", {"step": 1})
+    (tmp_path / "run/checkpoint").write_text(f'model_checkpoint_path: "{tmp_path}/run/model"')
+    assert step_at(tmp_path / "run") == 2
+    assert bundle.verify(tmp_path / "run").warnings == []
+
+
+def test_an_index_that_is_a_link_to_nothing(prefix):
+    bundle.save(prefix, {"step": 1})
+    index_of(prefix).unlink()
+    index_of(prefix).symlink_to("unfetched")
+    assert kinds(prefix.parent) == ["missing-file"]

@@ -211,3 +211,23 @@ def test_member_names_stay_inside_the_archive(tmp_path):
         == 3
     )
     assert names_in(tmp_path) == ["model.tar", "model.zip"]
+
+
+def test_options_for_two_kinds_of_url(url, s3):
+    path, options = s3
+    with pytest.raises(ValueError, match="group them"):
+        bundle.convert(url, f"{path}/ckpt", include="t0000", **options)
+    grouped = {"s3": options["storage_options"]}
+    bundle.convert(url, f"{path}/ckpt", include="t0000", storage_options=grouped)
+    assert list(bundle.load(path, **options)) == ["t0000"]
+    with pytest.raises(ValueError, match="cannot be deleted"):
+        bundle.merge([url], f"{path}/merged", delete_sources=True, storage_options=grouped)
+
+
+def test_a_login_and_a_query_are_sent_but_not_shown(web, tmp_path):
+    shutil.make_archive(tmp_path / "model", "zip", FIXTURES, "sliced")
+    web.token = "Basic ZHVtbXk6ZHVtbXk="
+    url = web.url.replace("://", "://dummy:dummy@")
+    assert (
+        bundle.verify(f"{url}/model.zip/sliced?key=x").prefix == f"{web.url}/model.zip/sliced/ckpt"
+    )

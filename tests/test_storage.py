@@ -177,3 +177,11 @@ def test_the_jobs(place, tmp_path):
         added=["b"], num_compared=2
     )
     assert not bundle.compat.checkpoint_exists(f"{path}/a", **options)
+
+
+@writable
+def test_a_merge_onto_its_only_source_does_not_delete_the_result(place):
+    path, options = place
+    bundle.save(f"{path}/ckpt", {"a": 1}, **options)
+    bundle.merge([path], f"{path}/ckpt", delete_sources=True, **options)
+    assert bundle.load(path, **options) == {"a": 1}

@@ -90,6 +90,7 @@ def test_memory_mapped_arrays_and_missing_folders(tmp_path):
         ({"wide": np.zeros(1, "f4,f4")}, TypeError, "'wide'"),
         ({"none": None}, TypeError, "'none'.*NoneType"),
         ({"big": 2**70}, TypeError, "'big'"),
+        ({"wide": [2**63 + 1, -1]}, TypeError, "'wide'"),
         ({"mixed": [1, "a"]}, TypeError, "'mixed'"),
         ({"nested": {"w": 1}}, TypeError, "'nested'.*save_tree"),
         ({"ragged": [[1], [1, 2]]}, ValueError, "'ragged'"),
@@ -232,7 +233,15 @@ def test_update_state_keeps_the_history(copy_of):
 
 
 def test_update_state_never_overwrites_another_file(tmp_path):
-    bundle.save(tmp_path / "checkpoint", {"w": GRID}, format="v1")
+    (tmp_path / "checkpoint").write_bytes((FIXTURES / "v1/ckpt").read_bytes())
     with pytest.raises(ValueError, match="cannot update"):
         bundle.save(tmp_path / "new", {"w": GRID}, update_state=True)
     assert names_in(tmp_path) == ["checkpoint"]
+
+
+@pytest.mark.parametrize(
+    "name", ["m.index", "m.meta", "checkpoint", "m-?????-of-00001", "m-00000-of-00002", "m.zip"]
+)
+def test_v1_refuses_the_names_of_other_things(tmp_path, name):
+    with pytest.raises(ValueError, match="something else"):
+        bundle.save(tmp_path / name, {"w": GRID}, format="v1")

@@ -82,6 +82,8 @@ def ls(
     path: str, globs: tuple[str, ...], tree: bool, long: bool, as_json: bool, storage_options: Any
 ) -> None:
     """List a checkpoint's tensors, or those whose key or variable name matches GLOBS."""
+    if tree and long:
+        raise click.UsageError("Choose one of --tree and --long.")
     matcher = Matcher(globs)
     with bundle.open(path, storage_options=storage_options) as checkpoint:
         listed = [

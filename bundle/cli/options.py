@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-# Anything else, a number included, stays a string: keys and passwords can look like anything.
-_JSON = re.compile(r'true|false|null|[{\["].*', re.DOTALL)
+_JSON = re.compile(r'true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?|[{\["].*', re.DOTALL)
+# These are text whatever they look like.
+_TEXT = re.compile(r"key|secret|password|user|project")
 
 
 def _parse_options(context: click.Context, _: click.Parameter, texts: Sequence[str]) -> Any:
@@ -17,8 +18,9 @@ def _parse_options(context: click.Context, _: click.Parameter, texts: Sequence[s
         key, equals, value = text.partition("=")
         if not equals:
             raise click.BadParameter("write it as KEY=VALUE")
+        is_json = _JSON.fullmatch(value) and not _TEXT.search(key)
         try:
-            options[key] = json.loads(value) if _JSON.fullmatch(value) else value
+            options[key] = json.loads(value) if is_json else value
         except ValueError as error:
             raise click.BadParameter(f"the value of {key} is not JSON: {error}") from None
     return options

@@ -9,6 +9,8 @@ ASSETS = "assets"
 
 SHARD = re.compile(r"(?P<stem>.*)\.data-(?P<id>[0-9]{5,})-of-(?P<count>[0-9]{5,})", re.DOTALL)
 V1_SHARD = re.compile(r"(?P<stem>.*)-(?:[0-9]{5}|\?{5})-of-(?P<count>[0-9]{5})", re.DOTALL)
+COMPANION = re.compile(r"\.(?:index|meta|data(?:-[0-9?]+-of-[0-9?]+)?)$")
+"""The ending of a file that goes with a prefix."""
 STAGING = re.compile(r"(?P<stem>.*)\.staging-[0-9a-f]{10}", re.DOTALL)
 
 LEFTOVER = re.compile(
@@ -17,6 +19,13 @@ LEFTOVER = re.compile(
     re.DOTALL,
 )
 """What an unfinished save leaves, ours or TensorFlow's."""
+
+
+def can_name_v1(name: str) -> bool:
+    """Whether a lone V1 file of this name would be found as that, and take no other's place."""
+    shard = V1_SHARD.fullmatch(name)
+    is_whole = not shard or name.endswith("-00000-of-00001")
+    return is_whole and name not in ("", STATE, *SAVED_MODELS) and not COMPANION.search(name)
 
 
 def index(stem: str) -> str:

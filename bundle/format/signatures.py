@@ -33,6 +33,13 @@ def starts_as_v1(head: bytes) -> bool:
     return _V1.match(head) is not None
 
 
+def array_format(head: bytes) -> str | None:
+    """Which of the other formats that we read a file is in, if any."""
+    if head.startswith(b"PK\x03\x04") and b".npy" in head:
+        return "npz"
+    return "safetensors" if head[4:10] in (b'\0\0\0\0{"', b"\0\0\0\0{}") else None
+
+
 def other_format(name: str, head: bytes) -> str | None:
     """What a file of weights in another format is, and what opens it."""
     is_zip = head.startswith(b"PK\x03\x04")
@@ -40,9 +47,9 @@ def other_format(name: str, head: bytes) -> str | None:
         return "an HDF5 (.h5) file, which Keras or h5py opens"
     if name.endswith(".keras"):
         return "a Keras 3 (.keras) file, which Keras opens"
-    if head[8:10] == b'{"' or name.endswith(".safetensors"):
+    if array_format(head) == "safetensors" or name.endswith(".safetensors"):
         return "a safetensors file, which `tensorbundle convert` turns into a checkpoint"
-    if name.endswith(".npz"):
+    if array_format(head) == "npz" or name.endswith(".npz"):
         return "a numpy archive, which `tensorbundle convert` turns into a checkpoint"
     if (
         re.match(rb"\x80[\x02-\x05]", head)

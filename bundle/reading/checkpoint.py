@@ -208,6 +208,9 @@ class Checkpoint(Mapping[str, Tensor], StoredTensors):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    # A mapping would compare its tensors. Values are compared by `diff`.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
     def __repr__(self) -> str:
         return f"<Checkpoint {self.prefix!r} ({self.format})>"
 

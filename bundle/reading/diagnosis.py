@@ -70,7 +70,7 @@ class Diagnosis:
         if missing:
             failed = [misread for shard_id in missing for misread in by_shard[shard_id]]
             findings.insert(0, self._finding("missing-shard", self._absence(missing), failed))
-        return findings
+        return _join_stand_ins(findings)
 
     def _finding(self, kind: str, reason: str, failed: Misreads) -> CorruptError:
         file = self._catalog.shard_path(failed[0].shard_id)
@@ -83,12 +83,11 @@ class Diagnosis:
             return
         cut_off, failed = _split(failed, lambda p: p.size > 0 and p.offset + p.size > file.size)
         zeros_from = _zeros_from(file) if failed else file.size
+        # Zeros after zeros are rather a sparse tensor's own, with a damaged byte among them.
+        before = file.read(max(zeros_from - _ZERO_TAIL, 0), min(zeros_from, _ZERO_TAIL))
+        reach = zeros_from + _ZERO_TAIL if 4 * before.count(0) < 3 * len(before) else file.size + 1
         zeroed, failed = _split(
-            failed,
-            lambda p: (
-                p.size > 0
-                and (p.offset >= zeros_from or p.offset + p.size >= zeros_from + _ZERO_TAIL)
-            ),
+            failed, lambda p: p.size > 0 and (p.offset >= zeros_from or p.offset + p.size >= reach)
         )
         if zeroed:  # Then the piece in which the zeros begin has the same cause.
             begun, failed = _split(failed, lambda p: p.offset + p.size > zeros_from)
@@ -156,6 +155,17 @@ class Diagnosis:
             return filenames.index(match["stem"]) not in listing if match else ".data" in name
 
         return sorted(filter(is_stray, listing))
+
+
+def _join_stand_ins(findings: list[CorruptError]) -> list[CorruptError]:
+    """A clone without LFS, or a download without a login, gets every shard wrong in one way."""
+    for kind in ("lfs-pointer", "web-page"):
+        if len(alike := [finding for finding in findings if finding.kind == kind]) > 1:
+            first, *others = alike
+            first.reason += f", and {len(others):,} more of the data files are the like"
+            first.tensors = sorted({name for finding in alike for name in finding.tensors})
+            findings = [finding for finding in findings if finding.kind != kind or finding is first]
+    return findings
 
 
 def _split(failed: Misreads, test: Callable[[Piece], bool]) -> tuple[Misreads, Misreads]:

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Literal
 
 from bundle.errors import CheckpointNotFoundError, CorruptError, blame, some
@@ -14,10 +14,10 @@ from bundle.pb.checkpoint_pb2 import CheckpointState
 from bundle.storage.base import Folder
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 
-_COMPANION = re.compile(r"\.(?:index|meta|data(?:-[0-9?]+-of-[0-9?]+)?)$")
 _NEVER_V1 = re.compile(
     r"\.(?:index|meta|data-.*|json|txt|md|py|pb|pbtxt|csv|png|jpe?g|ya?ml|log)$|^events\.out\."
 )
+_LEADS_OUT = re.compile(r"^[/\\]|:[/\\]|(?:^|[/\\])\.\.[/\\]")
 _MOST_STEPS = 8
 
 
@@ -58,7 +58,7 @@ def locate_in(folder: Folder, name: str) -> Location:
         return _variables_of(folder)
     if found := at_prefix(folder, name):
         return found
-    if kind == "file" and (name == filenames.STATE or b"checkpoint_path" in _head(folder, name)):
+    if kind == "file" and (name == filenames.STATE or b"checkpoint_path" in head_of(folder, name)):
         return _by_state_or_listing(folder, name)
     # A web server has folders without saying so.
     if kind is None and not folder.local and _has_contents(folder.child(name)):
@@ -68,7 +68,7 @@ def locate_in(folder: Folder, name: str) -> Location:
 
 def at_prefix(folder: Folder, name: str, *, vouched: bool = False) -> Location | None:
     """The checkpoint that has this prefix or this file. A `vouched` file is V1 however it looks."""
-    stem = _COMPANION.sub("", name)
+    stem = filenames.COMPANION.sub("", name)
     return (
         _v2(folder, name)
         or (_v2(folder, stem) or _v1(folder, stem, vouched) if stem != name else None)
@@ -105,15 +105,19 @@ def _v1_set(folder: Folder, name: str) -> Location:
     return Location(folder, stem, "v1", files)
 
 
-def _head(folder: Folder, name: str) -> bytes:
+def head_of(folder: Folder, name: str) -> bytes:
+    """The first bytes of a file, which tell what it is."""
     file = folder.open(name)
     return file.read(0, min(file.size, signatures.HEAD_SIZE))
 
 
 def _is_v1(folder: Folder, name: str) -> bool:
-    """Whether either end of a file is that of a V1 checkpoint."""
+    """Whether either end of a file is that of a V1 checkpoint, or it stands in for one."""
     file = folder.open(name)
-    return signatures.starts_as_v1(file.read(0, min(file.size, 32))) or (
+    head = file.read(0, min(file.size, 64))
+    if ".ckpt" in name and signatures.stand_in(head):
+        return True
+    return signatures.starts_as_v1(head) or (
         file.size >= FOOTER_SIZE and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC
     )
 
@@ -124,7 +128,7 @@ def _could_be_v1(folder: Folder, name: str) -> bool:
         return False
     if _is_v1(folder, name):
         return True
-    head = _head(folder, name)
+    head = head_of(folder, name)
     if name == filenames.STATE or signatures.other_format(name, head):
         return False
     is_stump = len(head) < 16 and not re.fullmatch(rb"[\s -~]{2,}", head)
@@ -167,7 +171,7 @@ def _by_state_or_listing(folder: Folder, state_name: str, steps: int = 0) -> Loc
     note = ""
     try:
         if recorded := read_state(folder, state_name):
-            return _newest(folder, state_name, recorded.model_checkpoint_path)
+            return _newest(folder, state_name, recorded)
     except CorruptError as error:
         if error.kind != "bad-state":
             raise
@@ -204,34 +208,48 @@ def read_state(folder: Folder, name: str = filenames.STATE) -> CheckpointState |
     return recorded
 
 
-def beside_state(folder: Folder, recorded: str) -> Location | None:
+def beside_state(folder: Folder, recorded: str, listed: Sequence[str] = ()) -> Location | None:
     """The checkpoint that a state file names, in the folder that the state file is in now.
 
     The recorded path may be from another machine, or lead to the original of a copied folder.
-    So it never leads out of this folder: the longest ending of it that exists here is taken.
+    So it never leads out of this folder: the longest ending of it whose folder is here counts.
+    `listed` are the state file's other entries, which a shortened path must not stand in for.
     """
-    *steps, name = re.split(r"[/\\]", re.sub(r"^[a-zA-Z]:(?=[/\\])", "", recorded))
+    if folder.local and os.path.isabs(recorded):
+        inside = os.path.join(str(folder.identity), "")
+        recorded = os.path.join(_real_folder(recorded), os.path.basename(recorded)).removeprefix(
+            inside
+        )
+    *steps, name = re.split(r"[/\\]", recorded)
+    is_literal = not _LEADS_OUT.search(recorded)
     if ".." in steps:
         steps = steps[len(steps) - steps[::-1].index("..") :]
     steps = [step for step in steps if step not in ("", ".") and ":" not in step][-_MOST_STEPS:]
     for start in range(len(steps) + 1):
-        inner = folder
-        for step in steps[start:]:
-            inner = inner.child(step)
+        if start and is_literal and "/".join([*steps[start:], name]) in listed:
+            return None
+        inner = reduce(lambda outer, step: outer.child(step), steps[start:], folder)
         if found := at_prefix(inner, "" if name in (".", "..") else name, vouched=True):
             return found
+        if is_literal and start < len(steps) and folder.kind(steps[start]) == "folder":
+            return None
     return None
 
 
-def leads_to(recorded: str, found: Location) -> bool:
-    """Whether a state file's path, taken literally, is in the folder where we found it."""
-    if not found.folder.local:
-        return recorded.startswith(found.folder.path)
-    return os.path.realpath(os.path.dirname(recorded)) == os.path.realpath(found.folder.path)
+def _real_folder(path: str) -> str:
+    return os.path.normcase(os.path.realpath(os.path.dirname(path).replace("\0", "")))
 
 
-def _newest(folder: Folder, state_name: str, recorded: str) -> Location:
-    if found := beside_state(folder, recorded):
+def is_stale(folder: Folder, recorded: str, found: Location) -> bool:
+    """Whether a state file's path, taken literally, misses the folder where it was found."""
+    if folder.local:
+        return _real_folder(os.path.join(folder.path, recorded)) != found.folder.identity
+    return not recorded.startswith(folder.path) and _LEADS_OUT.search(recorded) is not None
+
+
+def _newest(folder: Folder, state_name: str, known: CheckpointState) -> Location:
+    recorded = known.model_checkpoint_path
+    if found := beside_state(folder, recorded, known.all_model_checkpoint_paths):
         return found
     if lost := _without_index(folder, re.split(r"[/\\]", recorded)[-1]):
         raise lost
@@ -285,8 +303,13 @@ def _only(found: list[Location], where: str, note: str = "") -> Location | None:
 
 def _without_index(folder: Folder, stem: str | None) -> CheckpointNotFoundError | None:
     """The error for data files whose index is gone; those of any stem for None."""
-    for match in map(filenames.SHARD.fullmatch, sorted(folder.list())):
-        if match and stem in (None, match["stem"]):
+    listing = folder.list()
+    for match in map(filenames.SHARD.fullmatch, sorted(listing)):
+        if (
+            match
+            and stem in (None, match["stem"])
+            and filenames.index(match["stem"]) not in listing
+        ):
             return CheckpointNotFoundError(
                 f"the index is missing, and without it {match[0]!r} cannot be read",
                 kind="missing-file",
@@ -296,7 +319,7 @@ def _without_index(folder: Folder, stem: str | None) -> CheckpointNotFoundError 
 
 
 def _nothing_at(folder: Folder, name: str) -> CheckpointNotFoundError:
-    stem = _COMPANION.sub("", name)
+    stem = filenames.COMPANION.sub("", name)
     if lost := _without_index(folder, stem):
         return lost
     if folder.kind(name) == "file" and stem == name:
@@ -318,7 +341,7 @@ def _nothing_in(folder: Folder, note: str) -> CheckpointNotFoundError:
 
 
 def _what_file(folder: Folder, name: str) -> str | None:
-    head = _head(folder, name)
+    head = head_of(folder, name)
     error = signatures.stand_in(head)
     return error.reason.removeprefix("it is ") if error else signatures.other_format(name, head)
 

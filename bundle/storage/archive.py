@@ -23,7 +23,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from bundle.errors import CorruptError, UnsupportedError
-from bundle.storage.base import File, Folder, Kind
+from bundle.storage.base import File, Folder, Kind, absent
 from bundle.storage.spool import Spool
 
 _STEP = 1 << 20
@@ -177,7 +177,7 @@ class _Archive:
                     spool = self._spool(lambda: archive.extractfile(info))
                     return _Member(self, spool.read, spool.extend(math.inf))
                 except (KeyError, RecursionError):
-                    raise FileNotFoundError(info.name) from None
+                    raise absent(info.name) from None
 
             return open_member
 
@@ -221,7 +221,7 @@ class ArchiveFolder(Folder):
 
     def open(self, name: str) -> File:
         if self.kind(name) != "file":
-            raise FileNotFoundError(self.join(name))
+            raise absent(self.join(name))
         return self._archive.members[self._inner + name]()
 
     def version(self, name: str) -> Hashable | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,11 @@ from bundle.errors import UnsupportedError
 Kind = Literal["file", "folder"]
 
 _COPY_STEP = 4 << 20
+
+
+def absent(path: str) -> FileNotFoundError:
+    """The error for a file that is not there."""
+    return FileNotFoundError(errno.ENOENT, "No such file, folder or bucket", path)
 
 
 class File(ABC):
@@ -60,11 +66,13 @@ class Sink(ABC):
 class Folder(ABC):
     """A place that holds files by name. Names are literal and have no separators.
 
-    Folders can be pickled, to send them to workers. They are read-only unless they say otherwise.
+    Folders can be pickled, to send them to workers.
     """
 
     path: str
     """As the user would write it: empty, or ending in a separator."""
+
+    writable = False
 
     local = False
     """Whether files can be mapped, and a request costs next to nothing."""

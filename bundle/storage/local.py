@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from bundle.storage import system
-from bundle.storage.base import File, Folder, Kind, Sink
+from bundle.storage.base import File, Folder, Kind, Sink, absent
 
 _WRITE_BUFFER = 256 << 10
 
@@ -91,7 +91,7 @@ class LocalSink(Sink):
 class LocalFolder(Folder):
     """A folder on this machine. It stays the same folder when the process changes its own."""
 
-    local = True
+    local = writable = True
 
     def __init__(self, path: str, absolute: str | None = None) -> None:
         self.path = os.path.join(path, "")
@@ -131,14 +131,18 @@ class LocalFolder(Folder):
     def list(self) -> dict[str, Kind]:
         try:
             with os.scandir(self._absolute) as entries:
-                return {entry.name: "folder" if entry.is_dir() else "file" for entry in entries}
+                return {
+                    entry.name: "folder" if entry.is_dir() else "file"
+                    for entry in entries
+                    if not entry.is_symlink() or self.kind(entry.name)
+                }
         except (FileNotFoundError, NotADirectoryError):
             return {}
 
     def open(self, name: str) -> File:
         # Opening a named pipe would wait for ever.
         if self.kind(name) != "file":
-            raise FileNotFoundError(self.join(name))
+            raise absent(self.join(name))
         return LocalFile(self._at(name))
 
     def version(self, name: str) -> Hashable | None:

@@ -16,7 +16,7 @@ StorageOptions = Mapping[str, Any] | None
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 _INSIDE_ARCHIVE = re.compile(r"(zip|tar)://(.*?)(?:::(.+))?", re.DOTALL)
 _ARCHIVE_NAME = re.compile(
-    r"\.(?:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)(?=[/\\?]|$)", re.IGNORECASE
+    r"\.(?:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)(?=[/\\]|$)", re.IGNORECASE
 )
 _EXTRAS = {
     "s3": ("s3", "s3fs"),
@@ -42,19 +42,26 @@ def resolve(path: PathLike, options: StorageOptions = None) -> tuple[Folder, str
         if not (outer := outer or options.get("fo")):
             raise ValueError(f"{text} names no archive: write {kind}://inner/path::archive.{kind}")
         outer = os.fsdecode(outer)
-        # As in fsspec, the options of a chained URL may be grouped by protocol.
-        rest = {key: value for key, value in options.items() if key != "fo"}
-        folder, name = _plain(outer, options.get(outer.partition("://")[0], rest))
-        return _inside(folder, name, kind == "zip", inner, (f"{kind}://", f"::{outer}"))
+        folder, name = _plain(*_split_query(outer), {k: v for k, v in options.items() if k != "fo"})
+        return _inside(folder, name, kind == "zip", inner, (f"{kind}://", f"::{folder.join(name)}"))
+    text, query = _split_query(text)
     for match in _ARCHIVE_NAME.finditer(text):
-        outer, inner = text[: match.end()], text[match.end() :]
-        if inner.startswith("?"):
-            outer, inner = text, ""
-        folder, name = _plain(outer, options)
+        folder, name = _plain(text[: match.end()], query, options)
         if folder.kind(name) == "file":
-            is_zip = match[0].lower() == ".zip"
+            is_zip, inner = match[0].lower() == ".zip", text[match.end() :]
             return _inside(folder, name, is_zip, inner, (folder.join(name) + "/", ""))
-    return _plain(text, options)
+    return _plain(text, query, options)
+
+
+def is_archive_name(name: str) -> bool:
+    """Whether a file of this name would be opened as an archive."""
+    return _ARCHIVE_NAME.search(name) is not None
+
+
+def _split_query(text: str) -> tuple[str, str]:
+    # The question marks of a V1 pattern start no query.
+    match = re.fullmatch(r"(https?://.*?)((?<!\?)\?(?!\?).*)", text, re.IGNORECASE)
+    return (match[1], match[2]) if match else (text, "")
 
 
 def _inside(
@@ -72,18 +79,21 @@ def _inside(
     return folder, last
 
 
-def _plain(text: str, options: Mapping[str, Any]) -> tuple[Folder, str]:
+def _plain(text: str, query: str, options: Mapping[str, Any]) -> tuple[Folder, str]:
     match = _URL.match(text)
     scheme = match[1].lower() if match else "file"
     if scheme == "file":
         text = os.path.expanduser(text[match.end() :] if match else text)
         folder, name = os.path.split(text)
         return LocalFolder(text if name == ".." else folder), "" if name in (".", "..") else name
+    # As in fsspec's chained URLs, options may be grouped by scheme.
+    if options.keys() & {scheme, "http", "https", *_EXTRAS}:
+        options = options.get(scheme, {})
     if scheme in ("http", "https"):
         require("remote", f"{scheme}://", "fsspec", "aiohttp")
         from bundle.storage.web import WebFolder
 
-        return WebFolder.place(text, options)
+        return WebFolder.place(text, query, options)
     extra, client = _EXTRAS.get(scheme, ("remote", "fsspec"))
     require(extra, f"{scheme}://", client)
     from bundle.storage.remote import RemoteFolder

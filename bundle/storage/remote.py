@@ -9,7 +9,7 @@ from typing import Any
 
 import fsspec
 
-from bundle.storage.base import File, Folder, Kind, Sink
+from bundle.storage.base import File, Folder, Kind, Sink, absent
 
 _VERSION_KEYS = ("size", "ETag", "generation", "etag", "mtime", "created")
 # S3 allows 10,000 parts, so this bounds a data file at 320 GiB.
@@ -33,13 +33,23 @@ def failure(path: str, cause: object, refused: bool) -> OSError:
     return ConnectionError(f"{path}: the connection or the server failed ({cause}). Try again.")
 
 
+def bad_options(path: str, error: TypeError) -> ValueError:
+    """The error for options that a client does not take."""
+    return ValueError(
+        f"{path}: the storage options do not suit its client ({error}). To give each kind of URL"
+        ' its own, group them as in {"s3": {...}, "https": {...}}'
+    )
+
+
 @contextmanager
 def _requesting(path: str) -> Iterator[None]:
     """Sort a client's many errors into absence, refusal and failure."""
     try:
         yield
     except FileNotFoundError:
-        raise FileNotFoundError(path) from None
+        raise absent(path) from None
+    except TypeError as error:
+        raise bad_options(path, error) from error
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         refused = (
@@ -58,7 +68,7 @@ class RemoteFile(File):
         self._folder, self._name = folder, name
         info = folder.info(name)
         if not info or info["type"] != "file":
-            raise FileNotFoundError(folder.join(name))
+            raise absent(folder.join(name))
         self.size = info["size"]
         self.version = tuple(str(info.get(key)) for key in _VERSION_KEYS)
 
@@ -118,6 +128,8 @@ class RemoteSink(Sink):
 class RemoteFolder(Distant):
     """A prefix of keys. Only calls that take keys literally are used: others expand `[`."""
 
+    writable = True
+
     def __init__(self, fs: Any, key: str, path: str) -> None:
         self.fs, self._key, self.path = fs, key.rstrip("/"), path
 
@@ -135,7 +147,7 @@ class RemoteFolder(Distant):
 
     @property
     def identity(self) -> Hashable:
-        return self.fs, self._key
+        return self.fs, posixpath.normpath(self._key)
 
     def child(self, name: str) -> Folder:
         return RemoteFolder(self.fs, self.key(name), f"{self.path}{name}/")

@@ -12,15 +12,15 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import closing, nullcontext
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 import aiohttp
 from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
 
-from bundle.storage.base import File, Folder, Kind
-from bundle.storage.remote import Distant, failure
+from bundle.storage.base import File, Folder, Kind, absent
+from bundle.storage.remote import Distant, bad_options, failure
 from bundle.storage.spool import Spool
 
 _STEP = 1 << 20
@@ -28,13 +28,20 @@ _LINK = re.compile(r'href="(?:\./)?([^"/?#:]+/?)"', re.IGNORECASE)
 _LARGEST_LISTING = 8 << 20
 
 
+class _Site(NamedTuple):
+    """What goes with every request. A password or a signature must stay out of paths we show."""
+
+    fs: Any
+    login: str
+    query: str
+
+
 class _Response:
     """A response whose body is still to be read."""
 
-    def __init__(self, fs: Any, method: str, url: str, headers: Mapping[str, str]) -> None:
-        self._fs = fs
-        # A query may hold a signature, which does not belong in a message.
-        self._url = url.partition("?")[0]
+    def __init__(self, site: _Site, method: str, path: str, headers: Mapping[str, str]) -> None:
+        self._fs = fs = site.fs
+        self._url, url = path, path.replace("://", "://" + site.login, 1) + site.query
         options = {"allow_redirects": True, **fs.kwargs}
         # A compressed answer would have another length, and ranges in it another meaning.
         options["headers"] = {
@@ -54,13 +61,15 @@ class _Response:
     def _wait(self, call: Any, *arguments: Any) -> Any:
         try:
             return sync(self._fs.loop, call, *arguments)
+        except TypeError as error:
+            raise bad_options(self._url, error) from error
         except (aiohttp.ClientError, TimeoutError) as error:
             raise failure(self._url, f"{type(error).__name__}: {error}", refused=False) from error
 
     def check(self) -> None:
         """Raise unless the request succeeded."""
         if self.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
-            raise FileNotFoundError(self._url)
+            raise absent(self._url)
         if self.status >= HTTPStatus.MULTIPLE_CHOICES:
             refused = self.status in (401, 403, 407)
             raise failure(self._url, f"HTTP {self.status} {self._response.reason}", refused)
@@ -97,7 +106,7 @@ class WebFile(File):
         if response.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             response.check()
         if response.is_folder:
-            raise FileNotFoundError(folder.join(name))
+            raise absent(folder.join(name))
         self.size = (
             self._download.extend(math.inf) if self._download and not size else int(size or 0)
         )
@@ -152,35 +161,34 @@ class WebFile(File):
 
 
 class WebFolder(Distant):
-    """A URL that ends in a slash. A query, such as a signature, goes with every request."""
+    """A URL that ends in a slash."""
 
-    def __init__(self, fs: Any, path: str, query: str) -> None:
-        self._fs, self.path, self._query = fs, path, query
+    def __init__(self, site: _Site, path: str) -> None:
+        self._site, self.path = site, path
 
     @classmethod
-    def place(cls, url: str, options: Mapping[str, Any]) -> tuple[WebFolder, str]:
+    def place(cls, url: str, query: str, options: Mapping[str, Any]) -> tuple[WebFolder, str]:
         """The folder and the name in a URL."""
-        # The question marks of a V1 pattern start no query.
-        found = re.search(r"(?<!\?)\?(?!\?).*", url)
-        base, query = (url[: found.start()], found[0]) if found else (url, "")
-        folder, _, name = (base if base.count("/") > 2 else base + "/").rpartition("/")
-        return cls(HTTPFileSystem(**options), folder + "/", query), unquote(name)
+        login = "".join(re.findall(r"^\w+://([^/]*@)", url))
+        url = url.replace(login, "", 1)
+        folder, _, name = (url if url.count("/") > 2 else url + "/").rpartition("/")
+        return cls(_Site(HTTPFileSystem(**options), login, query), folder + "/"), unquote(name)
 
     def request(self, method: str, name: str, headers: Mapping[str, str] = {}) -> _Response:
         """Send one request for a name in this folder."""
-        return _Response(self._fs, method, self.join(name) + self._query, headers)
+        return _Response(self._site, method, self.join(name), headers)
 
     def join(self, name: str) -> str:
         return self.path + quote(name, errors="surrogateescape")
 
     def child(self, name: str) -> Folder:
-        return WebFolder(self._fs, self.join(name) + "/", self._query)
+        return WebFolder(self._site, self.join(name) + "/")
 
     def split(self) -> tuple[Folder, str] | None:
         above, _, name = self.path[:-1].rpartition("/")
         if above.endswith("/"):
             return None
-        return WebFolder(self._fs, above + "/", self._query), unquote(name)
+        return WebFolder(self._site, above + "/"), unquote(name)
 
     def kind(self, name: str) -> Kind | None:
         return "file" if self.version(name) else None

@@ -1,11 +1,10 @@
 """What `verify` checks besides the tensors: the graphs, and the files that lie around."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 from bundle.errors import DAMAGE, BundleError, CorruptError, some
-from bundle.format import filenames
+from bundle.format import filenames, signatures
 from bundle.graph import needs, saved_model
 from bundle.graph.objects import ObjectGraph, keys_of
 from bundle.pb import model_pb2
@@ -60,9 +59,14 @@ def _asset_problems(graph: model_pb2.MetaGraphDef, model: Folder) -> Iterator[Bu
         *steps, name = [filenames.ASSETS, *(s for s in filename.split("/") if s not in ("", "."))]
         for step in steps:
             folder = folder.child(step)
-        if not folder.kind(name):
+        if not (kind := folder.kind(name)):
             reason = f"the asset {filename!r} is missing"
             yield CorruptError(reason, kind="missing-asset", file=folder.join(name))
+        elif kind == "file":
+            error = signatures.stand_in(locate.head_of(folder, name))
+            # An asset may well be a web page.
+            if error and error.kind == "lfs-pointer":
+                yield error.at(folder.join(name))
 
 
 def _unmet(
@@ -94,6 +98,10 @@ def harmless_findings(reader: Reader) -> Iterator[BundleError]:
     with suppress(PermissionError):
         yield from _file_findings(reader, folder, stem)
         yield from _state_findings(folder)
+    above, name = folder.split() or (folder, "")
+    if stem == name == filenames.VARIABLES and not reader.location.graph_file:
+        reason = "these are the variables of a SavedModel whose graph file is not here"
+        yield BundleError(reason, kind="absent-graph", file=above.join(filenames.SAVED_MODELS[0]))
 
 
 def _file_findings(reader: Reader, folder: Folder, stem: str) -> Iterator[BundleError]:
@@ -119,10 +127,10 @@ def _state_findings(folder: Folder) -> Iterator[BundleError]:
     if state is None:
         return
     recorded = state.model_checkpoint_path
-    if not (found := locate.beside_state(folder, recorded)):
+    if not (found := locate.beside_state(folder, recorded, state.all_model_checkpoint_paths)):
         what = "which is not in this folder"
-    elif re.search(r"^[/\\]|:[/\\]|\.\.[/\\]", recorded) and not locate.leads_to(recorded, found):
-        what = "a path from before the folder was moved or copied"
+    elif locate.is_stale(folder, recorded, found):
+        what = f"which was taken to mean {found.prefix!r}"
     else:
         return
     reason = f"the state file is stale: it names {some([recorded])}, {what}"

@@ -16,7 +16,6 @@ from bundle.format.stream import Stream
 from bundle.globs import Globs
 from bundle.graph import editing
 from bundle.graph.paths import GRAPH_KEY
-from bundle.reading.catalog import fail
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.tools.destinations import Destination
 from bundle.tools.planning import Naming, Renames
@@ -40,7 +39,7 @@ class Conversion:
     lost: list[Problem] = field(default_factory=list)
     """The damage that `skip_damaged` went around."""
     overflows: dict[str, int] = field(default_factory=dict)
-    """How many finite values were too large for the new type, by the tensor's old name."""
+    """How many values the new type cannot hold, by the tensor's old name."""
     notes: list[str] = field(default_factory=list)
     nbytes: int = 0
 
@@ -86,7 +85,10 @@ def convert(
     result = Conversion(output.format or "")
     with open_source(source, storage_options, threads) as opened:
         errors: list[BundleError] = []
-        stored = {r.name: r for r in opened.records(errors.append if skip_damaged else fail)}
+        stored = {r.name: r for r in opened.records(errors.append)}
+        for error in () if skip_damaged else errors:
+            if not error.tensors or any(map(naming.wants, error.tensors)):
+                raise error
         passes = skip_damaged + (not dry_run)
         meter = Meter(progress, lambda: passes * sum(record.nbytes for record in stored.values()))
         if skip_damaged:
@@ -100,11 +102,17 @@ def convert(
             )
             for new, old in originals.items()
         ]
-        output.check(records)
+        output.check(records, {new: old for old, new in result.names.items()})
         result.nbytes = sum(record.nbytes for record in records)
         for record in records:
             if record.type is not originals[record.name].type:
                 result.casts[originals[record.name].name] = record.type.name
+        renamed = any(old != new for old, new in result.names.items())
+        if (result.dropped or result.lost or result.casts or renamed) and output.is_in_saved_model:
+            raise ValueError(
+                f"{output.shown!r} are a SavedModel's variables, which TensorFlow loads only with"
+                " all their names and types: write the result elsewhere"
+            )
 
         def produce(ordered: Sequence[Record]) -> Iterator[Stream]:
             streams = opened.streams(originals[record.name] for record in ordered)
@@ -187,8 +195,10 @@ def _cast(stream: Stream, record: Record, name: str, overflows: dict[str, int]) 
                 # ml_dtypes cannot cast between all of its own types.
                 wide = chunk.astype(np.float32) if stream.type.extended else chunk
                 cast = wide.astype(dtype)
-                beyond = np.abs(wide) > largest if np.isfinite(largest) else ~np.isfinite(cast)
-                count += int(np.count_nonzero(np.isfinite(wide[beyond])))
+                odd = ~(np.abs(wide) <= largest) if np.isfinite(largest) else ~np.isfinite(cast)
+                before, after = wide[odd], cast[odd].astype(np.float64)
+                kept = (before == after) | (np.isnan(before) & np.isnan(after))
+                count += int(np.count_nonzero(~kept))
             yield cast
         if count:
             overflows[name] = count

@@ -3,7 +3,7 @@
 import io
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from bundle.errors import some
 from bundle.format import filenames, safetensors, v1
 from bundle.format.records import Record
 from bundle.format.stream import Stream
+from bundle.reading.locate import Location, checkpoints_in
 from bundle.storage.base import Folder, Sink
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.work import Meter
@@ -47,13 +48,12 @@ class Destination:
         self._folder, self._name = resolve(self.path, self.storage_options)
         self.shown = self._folder.join(self._name)
         if self.format is None:
-            suffix = self._name.lower().rpartition(".")[2] if "." in self._name else ""
-            if _FOREIGN_SUFFIX.search(self._name.lower()):
+            if foreign := _FOREIGN_SUFFIX.search(self._name.lower()):
                 raise ValueError(
-                    f".{suffix} files cannot be written. Name a prefix, a .safetensors or a .npz"
-                    " file, or choose with --format"
+                    f"{foreign[0]} files cannot be written. Name a prefix, a .safetensors or a"
+                    " .npz file, or choose with --format"
                 )
-            self.format = suffix if suffix in ("safetensors", "npz") else "v2"
+            self.format = suffix_format(self._name) or "v2"
         if self.format not in FORMATS:
             raise ValueError(f"the format must be one of {some(FORMATS)}, not {self.format!r}")
         if self.is_checkpoint:
@@ -62,13 +62,20 @@ class Destination:
             raise ValueError(f"a {self.format} file has neither shards nor a state file")
         elif not self._name or self._folder.kind(self._name) == "folder":
             raise ValueError(f"{self.shown!r} is a folder, and a file's name is needed")
-        if not self.overwrite:
-            refuse_existing(self._folder, self._name, self.is_checkpoint)
+        check_place(self._folder, self._name, self.is_checkpoint, self.overwrite)
 
     @property
     def is_checkpoint(self) -> bool:
         """Whether it is in one of TensorFlow's formats."""
         return self.format in ("v1", "v2")
+
+    @property
+    def is_in_saved_model(self) -> bool:
+        """Whether it is the variables of a SavedModel, whose graph fixes what they must be."""
+        return (
+            self.is_checkpoint
+            and Location(self._folder, self._name, "v2", ()).graph_file is not None
+        )
 
     def _writer(self) -> Writer:
         return create(
@@ -81,8 +88,8 @@ class Destination:
             storage_options=self.storage_options,
         )
 
-    def check(self, records: Sequence[Record]) -> None:
-        """Refuse, by name, the tensors that the format cannot hold."""
+    def check(self, records: Sequence[Record], keys: Mapping[str, str] = {}) -> None:
+        """Refuse the tensors that the format cannot hold; by their `keys`, if they are renamed."""
         names = {record.name for record in records}
         for record in records:
             values.as_key(record.name)
@@ -90,8 +97,9 @@ class Destination:
             types = ", ".join(sorted({record.type.name for record in unfit}))
             floats = [record.type.kind == "float" for record in unfit]
             fixes = ["--cast float32"] * any(floats) + ["--exclude"] * (not all(floats))
+            shown = [keys.get(record.name, record.name) for record in unfit]
             raise ValueError(
-                f"the {self.format} format cannot hold {types}: {some([r.name for r in unfit])}."
+                f"the {self.format} format cannot hold {types}: {some(shown)}."
                 f" Use {' and '.join(fixes)}"
             )
         if unfit_names := sorted(name for name in names if not self._holds_name(name, names)):
@@ -137,11 +145,28 @@ class Destination:
         meter.finish()
 
 
-def refuse_existing(folder: Folder, name: str, is_checkpoint: bool) -> None:
-    """Raise FileExistsError if writing there would replace or hide something."""
-    names = [name, filenames.index(name)] if is_checkpoint else [name]
-    if any(candidate and folder.kind(candidate) == "file" for candidate in names):
-        raise FileExistsError(f"{folder.join(name)!r} exists already. Use --force to replace it")
+def check_place(folder: Folder, name: str, is_checkpoint: bool, overwrite: bool) -> None:
+    """Refuse a path that would replace something unasked, or that would not open the result."""
+    path, kind = folder.join(name), folder.kind(name) if name else "folder"
+    has_index = is_checkpoint and folder.kind(filenames.index(name)) == "file"
+    if is_checkpoint and not has_index:
+        if filenames.COMPANION.search(name) or (kind == "file" and suffix_format(name)):
+            raise ValueError(f"{path!r} is the name of a file, and a prefix is needed")
+        inner = folder.child(name) if name else folder
+        if kind == "folder" and (
+            checkpoints_in(inner) or any(map(inner.kind, filenames.SAVED_MODELS))
+        ):
+            raise FileExistsError(
+                f"{path!r} is a folder that holds a checkpoint. Name a prefix in it, such as"
+                f" {inner.join('model')!r}, with --force to replace one"
+            )
+    if not overwrite and (has_index or kind == "file"):
+        raise FileExistsError(f"{path!r} exists already. Use --force to replace it")
+
+
+def suffix_format(name: str) -> str | None:
+    """The format other than TensorFlow's that a name asks for."""
+    return next((f for f in ("safetensors", "npz") if name.lower().endswith(f".{f}")), None)
 
 
 def _copy(stream: Stream, write: Callable[[memoryview], object], meter: Meter) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bundle.format.stream import Cursor, Stream
+from bundle.graph.paths import GRAPH_KEY
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.tools.sources import open_source
 from bundle.work import Meter, Progress
@@ -67,6 +68,9 @@ def diff(
         open_source(b, storage_options, threads) as second,
     ):
         old, new = ({r.name: r for r in source.records()} for source in (first, second))
+        if not (first.reader and second.reader):  # Only TensorFlow's formats have a use for it.
+            old.pop(GRAPH_KEY, None)
+            new.pop(GRAPH_KEY, None)
         result = Diff(added=sorted(new.keys() - old), removed=sorted(old.keys() - new))
         names = []
         for name in filter(new.__contains__, old):

@@ -13,7 +13,7 @@ from bundle.reading.catalog_v2 import V2Catalog
 from bundle.reading.damage import Damage
 from bundle.reading.reader import Reader, open_reader
 from bundle.storage.paths import PathLike, StorageOptions, resolve
-from bundle.tools.destinations import refuse_existing
+from bundle.tools.destinations import check_place, suffix_format
 from bundle.tools.sources import several
 from bundle.work import Meter, Progress
 from bundle.writing import state_file
@@ -44,8 +44,9 @@ def merge(
     `delete_sources` removes the sources once the result is in place.
     """
     folder, stem = resolve(prefix, storage_options)
-    if not overwrite:
-        refuse_existing(folder, stem, is_checkpoint=True)
+    if suffix_format(stem):
+        raise ValueError(f"merge writes checkpoints; convert makes {stem!r} from the result")
+    check_place(folder, stem, is_checkpoint=True, overwrite=overwrite)
     if update_state:
         state_file.read_for_update(folder)
     with ExitStack() as stack:
@@ -53,6 +54,12 @@ def merge(
             stack.enter_context(closing(open_reader(path, storage_options)))
             for path in several(sources)
         ]
+        # The result may take the place of a source, and then must not be deleted as one.
+        result = folder.identity, stem
+        spent = [r for r in readers if (r.location.folder.identity, r.location.stem) != result]
+        for reader in spent if delete_sources else ():
+            if not reader.location.folder.writable:
+                raise ValueError(f"the source {reader.location.prefix!r} cannot be deleted")
         parts = [(reader, list(reader.catalog.scan())) for reader in readers]
         _check(parts, partial)
         meter = Meter(progress, lambda: sum(r.nbytes for _, listed in parts for r in listed))
@@ -65,7 +72,7 @@ def merge(
         commit_v2(staging, shards, index.write)
     if update_state:
         state_file.record(folder, stem, durable)
-    for reader in readers if delete_sources else ():
+    for reader in spent if delete_sources else ():
         _delete(reader)
     meter.finish()
 
@@ -127,7 +134,7 @@ def _rewrite(part: Part, staging: Staging, index: Index, shards: list[str], mete
 
 
 def _delete(reader: Reader) -> None:
-    """Remove a source, unless it has been overwritten meanwhile, by the result or by another."""
+    """Remove a source, unless it has been overwritten meanwhile."""
     location = reader.location
     with location.folder.lock(filenames.lock(location.stem)):
         if not reader.files.is_current():

@@ -25,12 +25,19 @@ class Naming:
         self.include, self.exclude = Matcher(include), Matcher(exclude)
         self._strip_optimizer, self._names = strip_optimizer, names
         self._renames = []
-        for pattern, replacement in rename.items() if isinstance(rename, Mapping) else rename:
+        for pair in rename.items() if isinstance(rename, Mapping) else rename:
+            if isinstance(pair, str):
+                raise TypeError(f"rename takes a dict or a list of pairs, not {rename!r}")
+            pattern, replacement = pair
             try:
                 self._renames.append((re.compile(pattern), replacement))
                 re.sub(pattern, replacement, "")
             except (re.error, IndexError) as error:
                 raise ValueError(f"cannot rename {pattern!r} to {replacement!r}: {error}") from None
+
+    def wants(self, *names: str) -> bool:
+        """Whether the globs keep a tensor that has these names."""
+        return self.include.admits(*names) and not self.exclude.matches(*names)
 
     def targets(
         self, keys: Collection[str], reader: Reader | None, notes: list[str]
@@ -40,7 +47,7 @@ class Naming:
         unused = {pattern for pattern, _ in self._renames}
         for key in keys:
             name = self._base_name(key, reader)
-            if not self.include.admits(key, name) or self.exclude.matches(key, name):
+            if not self.wants(key, name):
                 continue
             if self._strip_optimizer and _is_optimizer_state(key, reader, keys):
                 continue

@@ -18,17 +18,18 @@ from bundle import dtypes
 from bundle.errors import DAMAGE, BundleError, CorruptError, UnsupportedError, blame
 from bundle.format import safetensors, signatures
 from bundle.format.records import Piece, Record
-from bundle.format.span import WINDOW
+from bundle.format.span import WINDOW, read_ahead
 from bundle.format.stream import Cursor, Stream
 from bundle.reading.arrays import READ_AHEAD
 from bundle.reading.catalog import OnDamage, fail
 from bundle.reading.damage import Damage
 from bundle.reading.files import Files
-from bundle.reading.locate import Location, locate_in
+from bundle.reading.locate import Location, head_of, locate_in
 from bundle.reading.reader import Reader, retrying
 from bundle.storage.archive import FileObject, unpacking
 from bundle.storage.base import Folder
 from bundle.storage.paths import PathLike, StorageOptions, resolve
+from bundle.tools.destinations import suffix_format
 from bundle.work import Meter
 from bundle.writing.values import as_stream
 
@@ -89,7 +90,9 @@ class _OneFile(Source):
         self.path, self._name = folder.join(name), name
         self._files = Files(Location(folder, name, "v2", (name,)))
         self._size = self._files.get(name).size
-        self._read = self._files.reader(name)
+        # Neighbouring small tensors share a request.
+        self._buffer_size = folder.gap if folder.local else folder.request_size // 4
+        self._read = read_ahead(self._files.reader(name), self._size, self._buffer_size)
         if error := signatures.stand_in(self._read(0, min(self._size, signatures.HEAD_SIZE))):
             raise error.at(self.path)
 
@@ -125,7 +128,9 @@ class _NpzSource(_OneFile):
     def __init__(self, folder: Folder, name: str) -> None:
         super().__init__(folder, name)
         with unpacking(self.path):
-            self._archive = zipfile.ZipFile(io.BufferedReader(FileObject(self._files.get(name))))
+            self._archive = zipfile.ZipFile(
+                io.BufferedReader(FileObject(self._files.get(name)), self._buffer_size)
+            )
         self._members = {i.filename.removesuffix(".npy"): i for i in self._archive.infolist()}
 
     @contextmanager
@@ -174,15 +179,13 @@ class _NpzSource(_OneFile):
                 raise CorruptError("a member is cut short", kind="bad-archive")
 
 
-_BY_SUFFIX = {".safetensors": _SafetensorsSource, ".npz": _NpzSource}
-
-
 def open_source(path: PathLike, options: StorageOptions, threads: int | None) -> closing[Source]:
     """Open whatever a path holds, for a `with` block."""
     folder, name = resolve(path, options)
-    for suffix, source in _BY_SUFFIX.items():
-        if name.lower().endswith(suffix) and folder.kind(name) == "file":
-            return closing(source(folder, name))
+    if name and folder.kind(name) == "file":
+        format = signatures.array_format(head_of(folder, name)) or suffix_format(name)
+        if format:
+            return closing((_NpzSource if format == "npz" else _SafetensorsSource)(folder, name))
     return closing(retrying(lambda: _CheckpointSource(folder, name, threads)))
 
 

@@ -1,5 +1,6 @@
 """From whatever people pass to names and streams, or to an error that says why not."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,8 +24,8 @@ def parse_size(size: int | str) -> int:
             raise ValueError(f"{size!r} is not a size such as 1000000, '500MB' or '2GiB'")
         power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
         size = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
-    if size < 1:
-        raise ValueError(f"a size must be at least 1 byte, not {size}")
+    if not 1 <= size < math.inf:
+        raise ValueError(f"a size must be finite and at least 1 byte, not {size}")
     return int(size)
 
 
@@ -81,6 +82,12 @@ def _as_array(name: str, value: Any) -> NDArray[Any]:
         # numpy's own strings drop trailing NULs, and would turn numbers among them into text.
         if array.dtype.kind in "SU" and not hasattr(value, "dtype"):
             array = np.array(value, object)
+        # Integers that fit no one integer type would be rounded to floats.
+        elif (
+            isinstance(value, list | tuple) and array.dtype.kind == "f" and (array >= 2.0**63).any()
+        ):
+            objects = np.array(value, object)
+            array = objects if all(isinstance(item, int) for item in objects.flat) else array
     except (TypeError, ValueError, RuntimeError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"tensor {name!r} cannot be made an array: {error}") from error

@@ -14,7 +14,7 @@ from bundle.dtypes import DataType
 from bundle.format import boxes, filenames
 from bundle.format.boxes import Box, Shape
 from bundle.format.stream import Cursor, Stream
-from bundle.storage.paths import PathLike, StorageOptions, resolve
+from bundle.storage.paths import PathLike, StorageOptions, is_archive_name, resolve
 from bundle.work import Meter, Progress
 from bundle.writing import state_file, values
 from bundle.writing.contents import Slices
@@ -66,9 +66,12 @@ class Writer:
                     "a V1 checkpoint is written as one table, since several files could not be"
                     " replaced in one step: max_shard_size and alignment need format 'v2'"
                 )
-            taken = self._update_state and self._stem == filenames.STATE
-            if not self._stem or taken or self._folder.kind(self._stem) == "folder":
-                raise ValueError(f"a V1 checkpoint cannot be the file {self._prefix!r}")
+            is_folder = self._folder.kind(self._stem) == "folder"
+            if is_folder or not filenames.can_name_v1(self._stem) or is_archive_name(self._stem):
+                raise ValueError(
+                    f"a V1 checkpoint is one file, and {self._prefix!r} is the name of something"
+                    " else: choose another"
+                )
         if self._update_state:
             state_file.read_for_update(self._folder)
 
