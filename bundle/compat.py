@@ -17,9 +17,11 @@ from bundle import dtypes
 from bundle.errors import CheckpointNotFoundError, CorruptError
 from bundle.format import filenames, records
 from bundle.pb.checkpoint_pb2 import CheckpointState
-from bundle.reading import locate
+from bundle.reading.locate import locate_in
+from bundle.reading.location import Location, at_prefix
 from bundle.reading.reader import Reader, retrying
 from bundle.reading.recent import recent_reader
+from bundle.reading.state_file import beside_state, read_state
 from bundle.storage.base import Folder
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.work import no_collections
@@ -133,14 +135,14 @@ class _NotFound(CheckpointNotFoundError, ValueError):
     """TensorFlow raises ValueError for a folder without a checkpoint, and scripts catch that."""
 
 
-def _locate(path: PathLike | bytes, options: StorageOptions) -> locate.Location:
+def _locate(path: PathLike | bytes, options: StorageOptions) -> Location:
     try:
         folder, name = resolve(os.fsdecode(path), options)
         # As in TensorFlow, a folder's state file comes before all else that the path could mean.
         if not name or folder.kind(name) == "folder":
             latest = latest_checkpoint(path, storage_options=options)
             folder, name = resolve(latest, options) if latest else (folder, name)
-        return locate.locate_in(folder, name)
+        return locate_in(folder, name)
     except CheckpointNotFoundError as error:
         raise _NotFound(error.reason, kind=error.kind, file=error.file) from None
 
@@ -190,7 +192,7 @@ def _folder(path: PathLike | bytes, options: StorageOptions) -> Folder:
 
 def _state(folder: Folder, name: str | None) -> CheckpointState | None:
     with suppress(CorruptError):
-        return locate.read_state(folder, name or filenames.STATE)
+        return read_state(folder, name or filenames.STATE)
     return None
 
 
@@ -198,7 +200,7 @@ def _resolved(
     folder: Folder, recorded: str, state: CheckpointState, state_name: str | None
 ) -> str | None:
     """The path that a state file's entry stands for today, if that checkpoint exists."""
-    if found := locate.beside_state(folder, recorded, state.all_model_checkpoint_paths):
+    if found := beside_state(folder, recorded, state.all_model_checkpoint_paths):
         last = recorded.replace("\\", "/").rpartition("/")[2]
         # TensorFlow gives a V1 pattern back as it is, also for a single file.
         return found.folder.join(last) if "?????" in last else found.prefix
@@ -207,7 +209,7 @@ def _resolved(
         path = os.path.join(folder.path, recorded)
         elsewhere, name = resolve(path)
         is_original = elsewhere.kind(state_name or filenames.STATE)
-        if not is_original and locate.at_prefix(elsewhere, name):
+        if not is_original and at_prefix(elsewhere, name):
             return path
     return None
 
@@ -253,7 +255,7 @@ def checkpoint_exists(
     """Whether there is a V2 index or a V1 file with this prefix."""
     with suppress(CheckpointNotFoundError):
         folder, name = resolve(os.fsdecode(checkpoint_prefix), storage_options)
-        return locate.at_prefix(folder, name, vouched=True) is not None
+        return at_prefix(folder, name, vouched=True) is not None
     return False
 
 

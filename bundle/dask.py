@@ -20,7 +20,7 @@ from bundle.format.boxes import Box, Shape
 from bundle.format.records import Piece, Record
 from bundle.format.v2 import Place
 from bundle.reading.damage import Damage
-from bundle.reading.locate import Location
+from bundle.reading.location import Location
 from bundle.reading.reader import Reader, with_one_version
 from bundle.reading.recent import recent_reader
 from bundle.storage.base import Folder

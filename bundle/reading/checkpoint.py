@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from bundle.format.records import Record
 from bundle.format.stream import StoredTensor, StoredTensors, Stream, chunk_length
-from bundle.reading.locate import checkpoints_in
+from bundle.reading.location import checkpoints_in
 from bundle.reading.reader import Reader, open_reader, with_one_version
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.work import Meter, Progress

@@ -13,7 +13,7 @@ from itertools import islice
 from bundle import work
 from bundle.errors import CheckpointReplacedError
 from bundle.format.span import Read
-from bundle.reading.locate import Location
+from bundle.reading.location import Location
 from bundle.storage import system
 from bundle.storage.base import File
 

@@ -25,7 +25,8 @@ from bundle.reading.catalog import Catalog
 from bundle.reading.catalog_v1 import V1Catalog
 from bundle.reading.catalog_v2 import V2Catalog
 from bundle.reading.files import Files
-from bundle.reading.locate import Location, locate
+from bundle.reading.locate import locate
+from bundle.reading.location import Location
 from bundle.storage.paths import PathLike, StorageOptions
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from bundle.reading.locate import Location
+from bundle.reading.location import Location
 from bundle.reading.reader import Reader, retrying
 
 _MOST = 4

@@ -8,9 +8,10 @@ from bundle.format import filenames, signatures
 from bundle.graph import needs, saved_model
 from bundle.graph.objects import ObjectGraph, keys_of
 from bundle.pb import model_pb2
-from bundle.reading import locate
 from bundle.reading.damage import Damage
+from bundle.reading.location import head_of
 from bundle.reading.reader import Reader
+from bundle.reading.state_file import beside_state, is_stale, read_state
 from bundle.storage.base import Folder
 
 
@@ -63,7 +64,7 @@ def _asset_problems(graph: model_pb2.MetaGraphDef, model: Folder) -> Iterator[Bu
             reason = f"the asset {filename!r} is missing"
             yield CorruptError(reason, kind="missing-asset", file=folder.join(name))
         elif kind == "file":
-            error = signatures.stand_in(locate.head_of(folder, name))
+            error = signatures.stand_in(head_of(folder, name))
             # An asset may well be a web page.
             if error and error.kind == "lfs-pointer":
                 yield error.at(folder.join(name))
@@ -120,16 +121,16 @@ def _file_findings(reader: Reader, folder: Folder, stem: str) -> Iterator[Bundle
 
 def _state_findings(folder: Folder) -> Iterator[BundleError]:
     try:
-        state = locate.read_state(folder)
+        state = read_state(folder)
     except CorruptError as error:
         yield error
         return
     if state is None:
         return
     recorded = state.model_checkpoint_path
-    if not (found := locate.beside_state(folder, recorded, state.all_model_checkpoint_paths)):
+    if not (found := beside_state(folder, recorded, state.all_model_checkpoint_paths)):
         what = "which is not in this folder"
-    elif locate.is_stale(folder, recorded, found):
+    elif is_stale(folder, recorded, found):
         what = f"which was taken to mean {found.prefix!r}"
     else:
         return

@@ -13,7 +13,7 @@ from bundle.errors import some
 from bundle.format import filenames, safetensors, v1
 from bundle.format.records import Record
 from bundle.format.stream import Stream
-from bundle.reading.locate import Location, checkpoints_in
+from bundle.reading.location import Location, checkpoints_in
 from bundle.storage.base import Folder, Sink
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.work import Meter

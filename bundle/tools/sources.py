@@ -24,7 +24,8 @@ from bundle.reading.arrays import READ_AHEAD
 from bundle.reading.catalog import OnDamage, fail
 from bundle.reading.damage import Damage
 from bundle.reading.files import Files
-from bundle.reading.locate import Location, head_of, locate_in
+from bundle.reading.locate import locate_in
+from bundle.reading.location import Location, head_of
 from bundle.reading.reader import Reader, retrying
 from bundle.storage.archive import FileObject, unpacking
 from bundle.storage.base import Folder
