@@ -1,8 +1,8 @@
 """Measures tensorbundle beside TensorFlow, safetensors and plain I/O. Linux only.
 
-    python benchmarks/run.py [speed] [scale] [distributed] [--publish]
+    python benchmarks/run.py [speed] [scale] [writeback] [distributed] [--publish]
 
-It needs about 12 GB of memory and as much free disk.
+It takes some 25 minutes, and needs about 16 GB of memory and as much free disk.
 """
 
 import argparse
@@ -139,6 +139,19 @@ def scale(folder, options, tables):
     shutil.rmtree(folder / "scratch", ignore_errors=True)
 
 
+def writeback(folder, options, tables):
+    """How much of a save's growth is the system's own."""
+    tables.row("writeback", "Writer", "498 MB", "5 GB", "Growth")
+    races = []
+    for size in ("huge", "huge_x10"):
+        jobs.prepare(folder, size)
+        races.append(race({n: partial(SAVES[n], folder, size) for n in (US, BARE)}, 3))
+    for name in (US, BARE):
+        usual, large = (timings[name] for timings in races)
+        growth = f"{large.seconds / usual.seconds:.1f}x"
+        tables.row("writeback", name, ms(usual), ms(large), growth)
+
+
 def distributed(folder, options, tables):
     seconds, size, peak = distributed_jobs.cluster(folder)
     workers = f"{distributed_jobs.WORKERS} of {mb(distributed_jobs.WORKER_MEMORY)}"
@@ -189,7 +202,7 @@ def publish(blocks):
 
 
 def main():
-    parts = {"speed": speed, "scale": scale, "distributed": distributed}
+    parts = {"speed": speed, "scale": scale, "writeback": writeback, "distributed": distributed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--match", default="", help="only rows whose title has this pattern")
