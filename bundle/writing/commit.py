@@ -65,31 +65,22 @@ def _go_live_as(
 
 def _place(staging: Staging, names: dict[str, str], index: str) -> None:
     """Move data files to names that the current index does not use, and then their index."""
-    folder = staging.destination
     try:
-        for staged, name in names.items():
-            folder.move(staging.folder, staged, name)
-        if staging.durable:
-            folder.sync()
+        staging.publish(names)
     except BaseException:
         with suppress(OSError):
-            _remove(folder, list(names.values()), durable=False)
+            _remove(staging.destination, list(names.values()), durable=False)
         raise
     # From here on nothing is undone: a rename that raises may have happened all the same.
-    folder.move(staging.folder, index, filenames.index(staging.stem))
-    if staging.durable:
-        folder.sync()
+    staging.publish({index: filenames.index(staging.stem)})
 
 
 def commit_v1(staging: Staging, staged: str) -> None:
     """Make one staged file the checkpoint at the staging's prefix."""
-    folder, stem, durable = staging.destination, staging.stem, staging.durable
     with staging.exclusive():
-        folder.move(staging.folder, staged, stem)
-        if durable:
-            folder.sync()
+        staging.publish({staged: staging.stem})
         # A V2 checkpoint with this prefix would go on hiding the new file.
-        remove_v2(folder, stem, durable)
+        remove_v2(staging.destination, staging.stem, staging.durable)
 
 
 def remove_v2(folder: Folder, stem: str, durable: bool) -> None:

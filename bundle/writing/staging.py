@@ -5,7 +5,7 @@ the leftovers of a dead writer, which it removes, from the work of a live one.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Self
 
@@ -49,6 +49,13 @@ class Staging:
                     if is_dead:
                         self.destination.remove_folder(name)
 
+    def publish(self, names: Mapping[str, str]) -> None:
+        """Move staged files to their names in the destination, and make that durable."""
+        for staged, name in names.items():
+            self.destination.move(self.folder, staged, name)
+        if self.durable:
+            self.destination.sync()
+
     def close(self) -> None:
         """Remove the staging folder. If that fails, the next save will."""
         self._alive.close()
@@ -68,6 +75,4 @@ def replacing(folder: Folder, name: str, durable: bool) -> Iterator[Sink]:
     with Staging(folder, name, durable) as staging:
         with staging.folder.writing("file", durable) as sink:
             yield sink
-        folder.move(staging.folder, "file", name)
-        if durable:
-            folder.sync()
+        staging.publish({"file": name})

@@ -40,6 +40,4 @@ def record(folder: Folder, stem: str, durable: bool) -> None:
         known.model_checkpoint_path = entry
         with staging.folder.writing("state", durable) as sink:
             sink.write(state.encode(known))
-        folder.move(staging.folder, "state", filenames.STATE)
-        if durable:
-            folder.sync()
+        staging.publish({"state": filenames.STATE})
