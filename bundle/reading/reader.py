@@ -19,7 +19,7 @@ from bundle.errors import (
     some,
 )
 from bundle.format import filenames
-from bundle.format.records import Record
+from bundle.format.records import Record, decode_name
 from bundle.graph.paths import GRAPH_KEY
 from bundle.reading.catalog import Catalog
 from bundle.reading.catalog_v1 import V1Catalog
@@ -105,7 +105,7 @@ class Reader:
     def find(self, name: object) -> Record | None:
         """The record of a tensor, if there is one of that name."""
         if isinstance(name, bytes):
-            name = name.decode("utf-8", "surrogateescape")
+            name = decode_name(name)
         try:
             return self.catalog.get(name) if isinstance(name, str) else None
         except UnicodeEncodeError:

@@ -153,7 +153,8 @@ def _plan(
     intact = dict.fromkeys(name for name in stored if name not in lost)
     if errors and not intact:
         raise errors[0]
-    has_graph = intact.pop(GRAPH_KEY, False) is None
+    has_graph = GRAPH_KEY in intact
+    intact.pop(GRAPH_KEY, None)
     result.names = naming.targets(intact, source.reader if has_graph else None, result.notes)
     graph = None
     if has_graph and not output.is_checkpoint:
