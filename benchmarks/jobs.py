@@ -95,7 +95,7 @@ def our_list(folder, workload):
     from bundle.reading import recent
 
     # Forget the index between runs, as a new process would have.
-    return Job(partial(bundle.compat.list_variables, folder / workload), recent._readers.clear)
+    return Job(partial(bundle.compat.list_variables, folder / workload), recent._views.clear)
 
 
 def our_one(folder, workload):

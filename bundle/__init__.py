@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from bundle import compat as compat
     from bundle import dask as dask
+    from bundle.codec.variants import Variant
     from bundle.errors import (
         BundleError,
         CheckpointNotFoundError,
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
         CorruptError,
         UnsupportedError,
     )
-    from bundle.format.variants import Variant
     from bundle.graph.objects import ObjectGraph
     from bundle.graph.saved_model import SavedModel
     from bundle.reading.checkpoint import Checkpoint, Piece, Tensor, load, open
@@ -66,7 +66,7 @@ __all__ = [
 # Each is imported on first use, so that listing a checkpoint does not wait for numpy.
 _HOMES = {
     "errors": [name for name in __all__ if name.endswith("Error")],
-    "format.variants": ["Variant"],
+    "codec.variants": ["Variant"],
     "graph.objects": ["ObjectGraph"],
     "graph.saved_model": ["SavedModel"],
     "reading.checkpoint": ["Checkpoint", "Piece", "Tensor", "load", "open"],

@@ -15,16 +15,17 @@ from typing import TYPE_CHECKING, Any
 
 from bundle import dtypes
 from bundle.errors import CheckpointNotFoundError, CorruptError
-from bundle.format import filenames, records
+from bundle.finding.recognising import at_prefix
+from bundle.finding.search import locate_in
+from bundle.finding.training import TrainingFolder
+from bundle.formats import filenames
+from bundle.formats.location import Location
 from bundle.pb.checkpoint_pb2 import CheckpointState
-from bundle.reading.locate import locate_in
-from bundle.reading.location import Location, at_prefix
-from bundle.reading.reader import Reader, retrying
-from bundle.reading.recent import recent_reader
-from bundle.reading.state_file import beside_state, read_state
-from bundle.storage.base import Folder
+from bundle.reading.opening import Opener, retrying
+from bundle.reading.recent import recent_view
+from bundle.reading.view import View
 from bundle.storage.paths import PathLike, StorageOptions, resolve
-from bundle.work import no_collections
+from bundle.tensor import records
 
 if TYPE_CHECKING:
     import numpy as np
@@ -98,34 +99,34 @@ class CheckpointReader:
     """What `load_checkpoint` and `NewCheckpointReader` return."""
 
     def __init__(self, filepattern: PathLike | bytes, *, storage_options: StorageOptions = None):
-        self._reader = retrying(lambda: Reader(_locate(filepattern, storage_options)))
-        self._reader.hold()
+        self._view = retrying(lambda: Opener().open(_locate(filepattern, storage_options)))
+        self._view.reader.hold()
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         """A writable array; for a scalar, a numpy scalar or `bytes`."""
-        return _value(self._reader, tensor_str)
+        return _value(self._view, tensor_str)
 
     def has_tensor(self, tensor_str: str | bytes) -> bool:
         """Whether there is a tensor of this name."""
-        return self._reader.find(tensor_str) is not None
+        return self._view.find(tensor_str) is not None
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
         """Each tensor's shape."""
-        return {record.name: list(record.shape) for record in self._reader.catalog.scan()}
+        return {record.name: list(record.shape) for record in self._view.scan()}
 
     def get_variable_to_dtype_map(self) -> dict[str, DType]:
         """Each tensor's type."""
         types = {type: DType(type.name) for type in dtypes.TYPES}
-        return {record.name: types[record.type] for record in self._reader.catalog.scan()}
+        return {record.name: types[record.type] for record in self._view.scan()}
 
     def debug_string(self) -> bytes:
         """A line for each tensor, such as `a (DT_FLOAT) [2,3]`."""
         from bundle.pb.model_pb2 import DataType
 
         lines = []
-        for record in self._reader.catalog.scan():
-            name, type, shape, pieces = record.name, record.type, record.shape, record.pieces
-            slices = f", {len(pieces)} slices" if len(pieces) > 1 else ""
+        for record in self._view.scan():
+            name, type, shape, entries = record.name, record.type, record.shape, record.entries
+            slices = f", {len(entries)} slices" if len(entries) > 1 else ""
             dimensions = ",".join(map(str, shape))
             lines.append(f"{name} ({DataType.Name(type.number)}) [{dimensions}]{slices}\n")
         return records.encode_name("".join(lines))
@@ -147,8 +148,8 @@ def _locate(path: PathLike | bytes, options: StorageOptions) -> Location:
         raise _NotFound(error.reason, kind=error.kind, file=error.file) from None
 
 
-def _value(reader: Reader, name: str | bytes) -> Any:
-    return reader.arrays.index(reader.record(name), ())
+def _value(view: View, name: str | bytes) -> Any:
+    return view.reader.read(view.record(name), ())
 
 
 def load_checkpoint(
@@ -169,8 +170,8 @@ def list_variables(
     ckpt_dir_or_file: PathLike | bytes, *, storage_options: StorageOptions = None
 ) -> list[tuple[str, list[int]]]:
     """Each tensor's name and shape, sorted by name."""
-    with recent_reader(_locate(ckpt_dir_or_file, storage_options)) as reader, no_collections():
-        return [(record.name, list(record.shape)) for record in reader.catalog.scan()]
+    with recent_view(_locate(ckpt_dir_or_file, storage_options)) as view:
+        return [(record.name, list(record.shape)) for record in view.scan()]
 
 
 def load_variable(
@@ -179,39 +180,30 @@ def load_variable(
     """One tensor's value. Calls in a loop share the decoded index until it is replaced."""
 
     def attempt() -> Any:
-        with recent_reader(_locate(ckpt_dir_or_file, storage_options)) as reader:
-            return _value(reader, name.removesuffix(":0"))
+        with recent_view(_locate(ckpt_dir_or_file, storage_options)) as view:
+            return _value(view, name.removesuffix(":0"))
 
     return retrying(attempt)
 
 
-def _folder(path: PathLike | bytes, options: StorageOptions) -> Folder:
+def _training_folder(
+    path: PathLike | bytes, state_name: str | None, options: StorageOptions
+) -> tuple[TrainingFolder, CheckpointState | None]:
     folder, name = resolve(os.fsdecode(path), options)
-    return folder.child(name) if name else folder
+    training = TrainingFolder(folder.child(name) if name else folder, state_name or filenames.STATE)
+    try:
+        return training, training.state()
+    except CorruptError:
+        return training, None
 
 
-def _state(folder: Folder, name: str | None) -> CheckpointState | None:
-    with suppress(CorruptError):
-        return read_state(folder, name or filenames.STATE)
-    return None
-
-
-def _resolved(
-    folder: Folder, recorded: str, state: CheckpointState, state_name: str | None
-) -> str | None:
+def _resolved(training: TrainingFolder, recorded: str, state: CheckpointState) -> str | None:
     """The path that a state file's entry stands for today, if that checkpoint exists."""
-    if found := beside_state(folder, recorded, state.all_model_checkpoint_paths):
+    if found := training.find(recorded, state.all_model_checkpoint_paths):
         last = recorded.replace("\\", "/").rpartition("/")[2]
         # TensorFlow gives a V1 pattern back as it is, also for a single file.
         return found.folder.join(last) if "?????" in last else found.prefix
-    # A path out of the folder is meant, unless that place has its own state file: we are a copy.
-    if folder.local and "://" not in recorded:
-        path = os.path.join(folder.path, recorded)
-        elsewhere, name = resolve(path)
-        is_original = elsewhere.kind(state_name or filenames.STATE)
-        if not is_original and at_prefix(elsewhere, name):
-            return path
-    return None
+    return training.elsewhere(recorded)
 
 
 def latest_checkpoint(
@@ -221,11 +213,8 @@ def latest_checkpoint(
     storage_options: StorageOptions = None,
 ) -> str | None:
     """The prefix that a folder's state file names as its newest, or None."""
-    folder = _folder(checkpoint_dir, storage_options)
-    state = _state(folder, latest_filename)
-    if state is None:
-        return None
-    return _resolved(folder, state.model_checkpoint_path, state, latest_filename)
+    training, state = _training_folder(checkpoint_dir, latest_filename, storage_options)
+    return None if state is None else _resolved(training, state.model_checkpoint_path, state)
 
 
 def get_checkpoint_state(
@@ -235,14 +224,12 @@ def get_checkpoint_state(
     storage_options: StorageOptions = None,
 ) -> CheckpointState | None:
     """A folder's state file as a message, with its paths joined to the folder; or None."""
-    folder = _folder(checkpoint_dir, storage_options)
-    if (state := _state(folder, latest_filename)) is None:
+    training, state = _training_folder(checkpoint_dir, latest_filename, storage_options)
+    if state is None:
         return None
 
     def path_of(recorded: str) -> str:
-        return _resolved(folder, recorded, state, latest_filename) or os.path.join(
-            folder.path, recorded
-        )
+        return _resolved(training, recorded, state) or os.path.join(training.folder.path, recorded)
 
     state.model_checkpoint_path = path_of(state.model_checkpoint_path)
     state.all_model_checkpoint_paths[:] = list(map(path_of, state.all_model_checkpoint_paths))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, product
 from math import isnan
-from secrets import token_hex
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,24 +13,27 @@ from numpy.typing import NDArray
 
 from bundle import dtypes
 from bundle.dtypes import DataType
-from bundle.errors import BundleError, CheckpointReplacedError, blame
-from bundle.format import boxes
-from bundle.format.boxes import Box, Shape
-from bundle.format.records import Piece, Record
-from bundle.format.v2 import Place
-from bundle.reading.damage import Damage
-from bundle.reading.location import Location
-from bundle.reading.reader import Reader, with_one_version
-from bundle.reading.recent import recent_reader
+from bundle.errors import BundleError, CheckpointReplacedError
+from bundle.formats.damage import Damage
+from bundle.formats.location import Location
+from bundle.formats.output import Settings
+from bundle.formats.v2.messages import Place
+from bundle.formats.v2.output import V2Output
+from bundle.reading.checkpoint import listed
+from bundle.reading.opening import Opener
+from bundle.reading.reader import Reader
+from bundle.reading.recent import recent_view
+from bundle.reading.view import View
 from bundle.storage.base import Folder
-from bundle.storage.paths import PathLike, StorageOptions, require, resolve
+from bundle.storage.paths import PathLike, StorageOptions, require
+from bundle.tensor import boxes
+from bundle.tensor.boxes import Box, Shape
+from bundle.tensor.records import Entry, Record, Spec
 from bundle.tools.verify import Report, examine
 from bundle.work import Meter, Progress
-from bundle.writing import state_file, values
-from bundle.writing.commit import commit_v2
-from bundle.writing.shards import Index, Shards
-from bundle.writing.staging import Staging
-from bundle.writing.writer import warn_unjoinable
+from bundle.writing import values
+from bundle.writing.transaction import Options, Transaction
+from bundle.writing.writer import FormatName, warn_unjoinable
 
 require("dask", "bundle.dask", "dask")
 
@@ -57,10 +59,10 @@ class _Version:
     stamp: Hashable
 
     @contextmanager
-    def open(self, verify: bool = True) -> Iterator[Reader]:
-        with recent_reader(self.location, verify=verify) as reader:
-            self.expect(reader.files.version, self.stamp)
-            yield reader
+    def open(self, verify: bool = True) -> Iterator[View]:
+        with recent_view(self.location, verify=verify) as view:
+            self.expect(view.reader.version, self.stamp)
+            yield view
 
     def expect(self, found: Hashable, stamp: Hashable) -> None:
         if found != stamp:
@@ -82,82 +84,72 @@ def load(
     chunks wait for that task and read only their own bytes.
     """
     most = values.parse_size(max_chunk_size)
-    wanted = None if names is None else [names] if isinstance(names, str) else list(names)
+    wanted = listed(names)
 
-    def job(reader: Reader) -> dict[str, da.Array]:
-        records = reader.catalog.scan() if wanted is None else map(reader.record, wanted)
-        return {record.name: _lazy(reader, record, verify, most) for record in records}
+    def job(view: View) -> dict[str, da.Array]:
+        records = view.scan() if wanted is None else map(view.record, wanted)
+        return {record.name: _lazy(view.reader, record, verify, most) for record in records}
 
-    return with_one_version(path, storage_options, job)
+    return Opener(storage_options).run(path, job)
 
 
 def _lazy(reader: Reader, record: Record, verify: bool, most: int) -> da.Array:
-    version, whole = _Version(reader.location, reader.files.version), boxes.whole(record.shape)
-    source = "checkpoint-" + tokenize(
-        str(reader.location.folder.identity), reader.path, version.stamp
-    )
+    version = _Version(reader.location, reader.version)
+    source = "checkpoint-" + tokenize(str(reader.location.identity), reader.path, version.stamp)
     name = "tensor-" + tokenize(source, ascii(record.name), verify, most)
-    # Strings and V1 records can only be read from their start.
-    seekable = bool(record.type.width) and reader.location.format == "v2"
-    with blame(reader.path, record.name):
-        tiling = reader.arrays.tiling(record)
-        tiling.check(whole)
-    edges = _grid(record, most // record.type.width if seekable else None)
+    seekable = all(map(reader.is_seekable, reader.entries_in(record, boxes.whole(record.shape))))
+    edges = _grid(record, most // record.type.footprint if seekable else None)
     axes = [[(a, b - a) for a, b in pairwise(axis)] for axis in edges]
-    numbers = {piece: number for number, piece in enumerate(record.pieces)}
+    numbers = {entry: number for number, entry in enumerate(record.entries)}
     graph: dict[Any, Any] = {source: version}
     for cell in product(*map(enumerate, axes)):
         key, box = (name, *(i for i, _ in cell)), tuple(part for _, part in cell)
-        piece = next(iter(tiling.touching(box)), None)
-        if piece is None or piece.extent == box or (seekable and not verify):
+        entry = next(iter(reader.entries_in(record, box)), None)
+        if entry is None or entry.extent == box or (seekable and not verify):
             graph[key] = partial(_read, record.name, box, verify), source
             continue
-        shared = f"piece-{name}", numbers[piece]
+        shared = f"entry-{name}", numbers[entry]
         if seekable:
-            graph[shared] = partial(_check_piece, piece), source
-            graph[key] = partial(_read_checked, record.name, box, piece.shard_id), source, shared
+            graph[shared] = partial(_check_entry, entry), source
+            graph[key] = partial(_read_checked, record.name, box, entry.shard_id), source, shared
         else:
-            graph[shared] = partial(_read, record.name, piece.extent, verify), source
-            graph[key] = partial(_cut_out, boxes.as_index(box, piece.extent)), shared
+            graph[shared] = partial(_read, record.name, entry.extent, verify), source
+            graph[key] = partial(_cut_out, boxes.as_index(box, entry.extent)), shared
     chunks = tuple(tuple(length for _, length in axis) for axis in axes)
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), record.type.dtype))
 
 
 def _grid(record: Record, most: int | None) -> list[list[int]]:
-    """The chunks' edges along each axis: the pieces' own, and more within a large piece."""
+    """The chunks' edges along each axis: the entries' own, and more within a large entry."""
     edges: list[set[int]] = [{0, size} for size in record.shape]
-    for piece in record.pieces:
-        first = next(boxes.cut(piece.extent, most)) if most else piece.extent
-        for axis, (start, length), (_, step) in zip(edges, piece.extent, first, strict=True):
+    for entry in record.entries:
+        first = next(boxes.cut(entry.extent, most)) if most else entry.extent
+        for axis, (start, length), (_, step) in zip(edges, entry.extent, first, strict=True):
             axis.update(range(start, start + length, step or 1))
     return [sorted(axis) if len(axis) > 1 else [0, 0] for axis in edges]
 
 
 def _read(name: str, box: Box, verify: bool, version: _Version) -> Any:
-    with version.open(verify) as reader:
-        return reader.arrays.index(reader.record(name), boxes.as_index(box))
+    with version.open(verify) as view:
+        return view.reader.read(view.record(name), boxes.as_index(box))
 
 
 def _cut_out(index: tuple[Any, ...], array: NDArray[Any]) -> NDArray[Any]:
     return np.array(array[index])
 
 
-def _shard_stamp(reader: Reader, shard_id: int) -> Hashable:
-    return reader.files.get(reader.catalog.shard_name(shard_id)).version
-
-
-def _check_piece(piece: Piece, version: _Version) -> Hashable:
-    """Raise if a piece is damaged. Returns the version of the file in which it passed."""
-    with version.open() as reader:
+def _check_entry(entry: Entry, version: _Version) -> Hashable:
+    """Raise if an entry is damaged. Returns the version of the file in which it passed."""
+    with version.open() as view:
         damage = Damage()
-        reader.arrays.check([piece], damage, Meter())
-        reader.arrays.raise_for(damage)
-        return _shard_stamp(reader, piece.shard_id)
+        view.reader.check([entry], damage)
+        view.reader.raise_for(damage)
+        return view.reader.shard(entry.shard_id).file.version
 
 
 def _read_checked(name: str, box: Box, shard_id: int, version: _Version, passed: Hashable) -> Any:
-    with version.open(verify=False) as reader:
-        version.expect(_shard_stamp(reader, shard_id), passed)
+    with version.open(verify=False) as view:
+        version.expect(view.reader.shard(shard_id).file.version, passed)
     return _read(name, box, False, version)
 
 
@@ -165,6 +157,7 @@ def save(
     prefix: PathLike,
     arrays: Mapping[str, Any],
     *,
+    format: FormatName = "v2",
     durable: bool = True,
     update_state: bool = False,
     progress: Progress | None = None,
@@ -175,9 +168,14 @@ def save(
     Each chunk becomes a slice, which the worker that computed it writes. An array of a type whose
     slices TensorFlow cannot join is gathered first if it is small, and warned of otherwise.
     """
-    folder, stem = resolve(prefix, storage_options)
-    if update_state:
-        state_file.read_for_update(folder)
+    options = Options(
+        format=format,
+        durable=durable,
+        update_state=update_state,
+        storage_options=storage_options,
+        warn_only=True,
+    )
+    transaction = Transaction(prefix, options)
     here: dict[str, Any] = {}
     blocks: list[tuple[_Block, Delayed]] = []
     for name, value in values.items_of(arrays):
@@ -186,27 +184,20 @@ def save(
             blocks += _blocks(name, value)
         else:
             here[name] = values.as_stream(name, value)
-    with Staging(folder, stem, durable) as staging:
-        write = partial(_write, staging.folder, durable)
-        groups = list(_grouped((pair, pair[0].nbytes) for pair in blocks))
+    groups = list(_grouped((pair, pair[0].nbytes) for pair in blocks))
+    with transaction:
+        write = partial(_write, transaction.folder, durable)
         tasks = [
             (delayed(partial(write, [b for b, _ in group]))(*(task for _, task in group)), size)
             for group, size in groups
         ]
-        listed = [[block for block, _ in group] for group, _ in groups]
-        written = _compute(tasks, progress)
-        if here:
-            listed.append([_Block(n, s.type, s.shape, None, s.nbytes) for n, s in here.items()])
-            written.append(write(listed[-1], *here.values()))
-        index = Index()
-        for shard_id, (group, (_, pieces)) in enumerate(zip(listed, written, strict=True)):
-            for block, (type, (_, offset, size, crc)) in zip(group, pieces, strict=True):
-                placed = values.as_key(block.name), type, block.shape, block.extent
-                index.check_new(*placed)
-                index.put(*placed, (shard_id, offset, size, crc))
-        commit_v2(staging, [file for file, _ in written], index.write)
-    if update_state:
-        state_file.record(folder, stem, durable)
+        for (group, _), (file, written) in zip(groups, _compute(tasks, progress), strict=True):
+            shard_id = transaction.adopt(file)
+            for (block, _), (type, (_, offset, size, crc)) in zip(group, written, strict=True):
+                spec = Spec(block.name, type, block.shape)
+                transaction.add_entry(spec, block.extent, (shard_id, offset, size, crc))
+        for name, stream in here.items():
+            transaction.put(name, stream)
 
 
 @dataclass(frozen=True)
@@ -245,8 +236,8 @@ def _write(
     folder: Folder, durable: bool, blocks: Sequence[_Block], *chunks: Any
 ) -> tuple[str, list[tuple[DataType, Place]]]:
     """Write one data file. Each attempt has its own name, so a retry cannot meet an earlier one."""
-    pieces = []
-    with closing(Shards(folder, f"task-{token_hex(8)}", durable=durable)) as shards:
+    entries = []
+    with closing(V2Output(folder, Settings(durable))) as output:
         for block, chunk in zip(blocks, chunks, strict=True):
             stream = values.as_stream(block.name, chunk)
             shape = block.shape if block.extent is None else boxes.shape_of(block.extent)
@@ -255,9 +246,9 @@ def _write(
                     f"a chunk of {block.name!r} is {stream.type.name} {list(stream.shape)},"
                     " which is not what the array declares"
                 )
-            pieces.append((stream.type, shards.add(stream, Meter())))
-        (file,) = shards.finish()
-    return file, pieces
+            entries.append((stream.type, output.append(stream, Meter())))
+        output.end_file()
+    return output.files[0], entries
 
 
 def verify(
@@ -266,9 +257,9 @@ def verify(
     """`bundle.verify`, with the workers reading the values."""
 
     def check_values(reader: Reader, records: Iterator[Record], damage: Damage) -> None:
-        # How slices fit together is checked here, and each piece by itself on a worker.
-        singles = ((piece, piece.nbytes) for piece in reader.arrays.admit(list(records), damage))
-        version = delayed(_Version(reader.location, reader.files.version), traverse=False)
+        # How slices fit together is checked here, and each entry by itself on a worker.
+        singles = ((entry, entry.nbytes) for entry in reader.admit(list(records), damage))
+        version = delayed(_Version(reader.location, reader.version), traverse=False)
         tasks = [(delayed(partial(_check, g))(version), size) for g, size in _grouped(singles)]
         for misreads, errors in _compute(tasks, progress):
             damage.misreads += misreads
@@ -278,10 +269,10 @@ def verify(
     return examine(path, storage_options, check_values)
 
 
-def _check(pieces: list[Piece], version: _Version) -> tuple[list[Piece], list[BundleError]]:
+def _check(entries: list[Entry], version: _Version) -> tuple[list[Entry], list[BundleError]]:
     damage = Damage()
-    with version.open() as reader:
-        reader.arrays.check(pieces, damage, Meter())
+    with version.open() as view:
+        view.reader.check(entries, damage)
     return damage.misreads, damage.errors
 
 

@@ -14,6 +14,22 @@ from bundle.errors import UnsupportedError
 if TYPE_CHECKING:
     import numpy as np
 
+_INT_VAL, _FLOAT8_VAL = 7, 18
+_VALUE_FIELDS = {
+    "float32": 5,
+    "float64": 6,
+    "string": 8,
+    "complex64": 9,
+    "int64": 10,
+    "bool": 11,
+    "complex128": 12,
+    "float16": 13,
+    "bfloat16": 13,
+    "variant": 15,
+    "uint32": 16,
+    "uint64": 17,
+}
+
 
 @dataclass(frozen=True, eq=False)
 class DataType:
@@ -45,6 +61,18 @@ class DataType:
     def footprint(self) -> int:
         """Bytes of memory to budget for an element; a guess for strings and variants."""
         return self.width or 128
+
+    @property
+    def value_field(self) -> int:
+        """The repeated field of a TensorProto that holds values of this type."""
+        if self.name in _VALUE_FIELDS:
+            return _VALUE_FIELDS[self.name]
+        return _FLOAT8_VAL if self.kind == "float" else _INT_VAL
+
+    @property
+    def packs_as_bytes(self) -> bool:
+        """Whether that field holds the bytes of an array, and not varints or strings."""
+        return self.kind in ("float", "complex") and self.width != 2
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Types are compared by identity, also after a trip to another process.

@@ -1,5 +1,8 @@
 """Our exceptions, and the remedy that goes with each kind of damage."""
 
+import os
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -31,6 +34,15 @@ def some(names: Sequence[str], limit: int = 5) -> str:
     """Quote the first few names and count the rest."""
     shown = ", ".join(map(repr, names[:limit]))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def warn(message: str) -> None:
+    """Warn in the name of the line that called into this package."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 class BundleError(Exception):

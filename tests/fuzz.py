@@ -21,8 +21,8 @@ from pathlib import Path
 from support.checkpoints import FIXTURES, GRAPH, block_of, pairs_in, snappy, table_of, table_with
 
 import bundle
-from bundle.format import strings, wire
-from bundle.format.checksum import crc32c, mask
+from bundle.codec import strings, wire
+from bundle.codec.checksum import crc32c, mask
 from bundle.pb.checkpoint_pb2 import BundleEntryProto
 
 MEMORY_CAP = 2 << 30

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import bundle
-from bundle.cli.options import json_option, storage_option, threads_option
+from bundle.cli.options import choice_options, json_option, storage_option, threads_option
 from bundle.cli.terminal import (
     complain,
     counted,
@@ -58,6 +58,7 @@ def verify(paths: tuple[str, ...], as_json: bool, **options: Any) -> int:
 @click.argument("b")
 @click.option("--rtol", default=0.0, help="Tolerance relative to B's value.")
 @click.option("--atol", default=0.0, help="Absolute tolerance.")
+@choice_options
 @json_option
 @threads_option
 @storage_option

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import bundle
-from bundle.cli.options import json_option, storage_option
+from bundle.cli.options import choice_options, json_option, storage_option
 from bundle.cli.terminal import complain, counted, say, say_json, say_table, shape_text, size_text
 from bundle.errors import DAMAGE, some
 from bundle.globs import Matcher
@@ -76,16 +76,17 @@ def _total_lines(totals: dict[str, dict[str, int]]) -> list[tuple[str, str]]:
 @click.argument("globs", nargs=-1)
 @click.option("--tree", is_flag=True, help="Group names by their slashes, with a size for each.")
 @click.option("--long", "-l", is_flag=True, help="Add shards, offsets, checksums and slices.")
+@choice_options
 @json_option
 @storage_option
 def ls(
-    path: str, globs: tuple[str, ...], tree: bool, long: bool, as_json: bool, storage_options: Any
+    path: str, globs: tuple[str, ...], tree: bool, long: bool, as_json: bool, **options: Any
 ) -> None:
     """List a checkpoint's tensors, or those whose key or variable name matches GLOBS."""
     if tree and long:
         raise click.UsageError("Choose one of --tree and --long.")
     matcher = Matcher(globs)
-    with bundle.open(path, storage_options=storage_options) as checkpoint:
+    with bundle.open(path, **options) as checkpoint:
         listed = [
             (tensor, row)
             for tensor, row in _rows(checkpoint)

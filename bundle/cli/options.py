@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
@@ -26,6 +26,18 @@ def _parse_options(context: click.Context, _: click.Parameter, texts: Sequence[s
     return options
 
 
+def choice_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The options that choose tensors."""
+    for option in reversed(_CHOICE_OPTIONS):
+        command = option(command)
+    return command
+
+
+_CHOICE_OPTIONS = [
+    click.option("--include", metavar="GLOB", multiple=True, help="Take only these. Repeatable."),
+    click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these out. Repeatable."),
+    click.option("--strip-optimizer", is_flag=True, help="Leave out what only training needs."),
+]
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 storage_option = click.option(
     "--storage-option",

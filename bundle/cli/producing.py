@@ -7,6 +7,7 @@ import click
 
 import bundle
 from bundle.cli.options import (
+    choice_options,
     force_option,
     format_option,
     json_option,
@@ -22,9 +23,7 @@ from bundle.cli.terminal import complain, counted, progress_bar, say, say_json, 
 @click.argument("source")
 @click.argument("destination")
 @format_option
-@click.option("--include", metavar="GLOB", multiple=True, help="Keep only these. Repeatable.")
-@click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these out. Repeatable.")
-@click.option("--strip-optimizer", is_flag=True, help="Leave out what only training needs.")
+@choice_options
 @click.option(
     "--names",
     type=click.Choice(["key", "path", "variable"]),
@@ -39,6 +38,12 @@ from bundle.cli.terminal import complain, counted, progress_bar, say, say_json, 
     help="Replace a regular expression in the names. Repeatable.",
 )
 @click.option("--cast", metavar="TYPE", help="Change floating-point tensors to this type.")
+@click.option(
+    "--partitions",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Store each tensor as N slices of its first axis. [default: as in the source]",
+)
 @shard_option
 @click.option("--skip-damaged", is_flag=True, help="Keep what is intact, and list what is lost.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
@@ -48,7 +53,7 @@ from bundle.cli.terminal import complain, counted, progress_bar, say, say_json, 
 @threads_option
 @storage_option
 def convert(source: str, destination: str, force: bool, as_json: bool, **options: Any) -> None:
-    """Copy a checkpoint, a .safetensors or a .npz file into any of these."""
+    """Copy tensors into another file or format, changing them on the way."""
     with progress_bar(source) as progress:
         result = bundle.convert(source, destination, overwrite=force, progress=progress, **options)
     for note in result.notes:
@@ -58,6 +63,7 @@ def convert(source: str, destination: str, force: bool, as_json: bool, **options
         return
     rows = [("lost", name, "") for problem in result.lost for name in problem.tensors]
     rows += [("overflow", name, counted(n, "value")) for name, n in result.overflows.items()]
+    rows += [("underflow", name, counted(n, "value")) for name, n in result.underflows.items()]
     if options["dry_run"]:
         for old, new in result.names.items():
             cast = f" as {result.casts[old]}" if old in result.casts else ""
@@ -96,13 +102,14 @@ def average(paths: tuple[str, ...], output: str | None, force: bool, **options: 
     """Write the mean of checkpoints. What is not floating-point comes from the last source."""
     sources, destination = _sources_and_destination(paths, output)
     with progress_bar("averaging") as progress:
-        bundle.average(sources, destination, overwrite=force, progress=progress, **options)
-    say(f"wrote {destination}: the mean of {counted(len(sources), 'checkpoint')}")
+        used = bundle.average(sources, destination, overwrite=force, progress=progress, **options)
+    say(f"wrote {destination}: the mean of {counted(len(used), 'checkpoint')}")
 
 
 @click.command()
 @_paths_argument
 @_output_option
+@format_option
 @click.option("--delete-sources", is_flag=True, help="Remove the sources once it is done.")
 @click.option("--partial", is_flag=True, help="Allow gaps between slices, for a later merge.")
 @force_option
@@ -112,5 +119,5 @@ def merge(paths: tuple[str, ...], output: str | None, force: bool, **options: An
     """Join the checkpoints of separate workers, without rewriting their values."""
     sources, destination = _sources_and_destination(paths, output)
     with progress_bar("merging") as progress:
-        bundle.merge(sources, destination, overwrite=force, progress=progress, **options)
-    say(f"wrote {destination}: {counted(len(sources), 'checkpoint')} merged")
+        used = bundle.merge(sources, destination, overwrite=force, progress=progress, **options)
+    say(f"wrote {destination}: {counted(len(used), 'checkpoint')} merged")

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import bundle
-from bundle.cli.options import json_option, storage_option, threads_option
+from bundle.cli.options import choice_options, json_option, storage_option, threads_option
 from bundle.cli.terminal import progress_bar, say, say_json, say_table, shape_text
 from bundle.errors import some
 from bundle.reading.checkpoint import Tensor
@@ -94,11 +94,15 @@ def show(
 @click.command()
 @click.argument("path")
 @click.argument("globs", nargs=-1)
+@choice_options
 @json_option
 @threads_option
 @storage_option
-def stats(path: str, globs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def stats(
+    path: str, globs: tuple[str, ...], include: tuple[str, ...], as_json: bool, **options: Any
+) -> None:
     """Summarise the values of each numeric tensor, or of those whose key matches GLOBS."""
+    globs += include
     with progress_bar(path) as progress:
         found = bundle.stats(path, include=globs, progress=progress, **options)
     if globs and not found:

@@ -1,6 +1,6 @@
-"""Making object graphs that TensorFlow restores: new ones, and ones with tensors changed."""
+"""Making object graphs that TensorFlow restores: new, changed and joined ones."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 
 from bundle.graph import paths
@@ -27,34 +27,64 @@ def build(objects: Iterable[tuple[Path, bool]]) -> bytes:
 
 def rewrite(
     original: ObjectGraph, names: Sequence[str], targets: Mapping[str, str]
-) -> tuple[bytes | None, set[str]]:
+) -> tuple[bytes | None, list[str]]:
     """The graph after each of the sorted `names` has gone to its target, or been dropped.
 
-    Returns it, or None if it would name no tensor, and the targets that it does name.
+    Returns it, or None if it would name no tensor, and the targets that it no longer names.
     """
     graph = pb.TrackableObjectGraph()
     graph.CopyFrom(original._message)
     had_values = _holding_values(graph)
+    known: set[str] = set()
     named: set[str] = set()
-    moves: list[tuple[Path, Node]] = []
+    moves: dict[int, Path] = {}
+    staying: set[Path] = set()
     for node, message in zip(original.nodes, graph.nodes, strict=True):
         for index, attribute in reversed(list(enumerate(node.attributes))):
             keys = keys_of(attribute, names)
+            known.update(keys)
             key = _new_key(attribute.key, keys, targets)
             if key is None:
                 del message.attributes[index]
                 continue
             message.attributes[index].checkpoint_key = key
-            named.update(targets[old] for old in keys)
-            spelled = paths.split_key(key)
-            if key != attribute.key and spelled and spelled[0] and paths.SLOT not in spelled[0]:
-                moves.append((spelled[0], node))
+            named.update(keys)
+            path = (paths.split_key(key) or ((), ""))[0]
+            if key == attribute.key:
+                staying.update(path[:depth] for depth in range(len(path) + 1))
+            elif path and paths.SLOT not in path:
+                moves[node.id] = path
+    others = [name for name in names if name not in known and name != paths.GRAPH_KEY]
+    for id, keys in _registered_savers(graph, others).items():
+        known.update(keys)
+        # The saver's own code chooses its keys, so it needs all of them, as they are.
+        if all(targets.get(key) == key for key in keys):
+            named.update(keys)
+        else:
+            graph.nodes[id].ClearField("registered_saver")
+    unnamed = [new for old, new in targets.items() if old in known and old not in named]
     if not named and targets.keys() - {paths.GRAPH_KEY}:
-        return None, named
-    _add_routes(graph, moves)
+        return None, unnamed
+    _move(graph, moves | _optimizer_moves(original, moves), staying, had_values)
     _remove_nodes(graph, had_values - _holding_values(graph) - {0})
     _mark_values(graph)
-    return graph.SerializeToString(), named
+    return graph.SerializeToString(), unnamed
+
+
+def _registered_savers(graph: pb.TrackableObjectGraph, keys: list[str]) -> dict[int, list[str]]:
+    """The keys that each object with a registered saver may need, among those of no attribute."""
+    savers = {id: n.registered_saver for id, n in enumerate(graph.nodes) if n.registered_saver.name}
+    found: dict[int, list[str]] = {id: [] for id in savers}
+    for key in keys:
+        # Savers usually start a key with the object's path. Any other key may be anybody's.
+        owners = [id for id, saver in savers.items() if _starts_with(key, saver.object_name)]
+        for id in owners or savers:
+            found[id].append(key)
+    return found
+
+
+def _starts_with(key: str, path: str) -> bool:
+    return key.startswith(path) and not key[len(path) :][:1].isalnum()
 
 
 def _new_key(key: str, keys: list[str], targets: Mapping[str, str]) -> str | None:
@@ -69,25 +99,120 @@ def _new_key(key: str, keys: list[str], targets: Mapping[str, str]) -> str | Non
     return found.pop() if len(found) == 1 else None
 
 
-def _add_routes(graph: pb.TrackableObjectGraph, moves: list[tuple[Path, Node]]) -> None:
-    """Make each path lead to its node, since TensorFlow restores by edges and not by keys."""
+def _optimizer_moves(original: ObjectGraph, moves: Mapping[int, Path]) -> dict[int, Path]:
+    """An optimizer goes where its own variables go, because its slots hang on it."""
+    found = {}
+    for node in original.nodes[1:]:
+        own = [child for child in node.children.values() if child.attributes]
+        if node.slots and own and all(child.id in moves for child in own):
+            parents = {moves[child.id][:-1] for child in own}
+            if len(parents) == 1 and () not in parents:
+                found[node.id] = parents.pop()
+    return found
+
+
+def _move(
+    graph: pb.TrackableObjectGraph, moves: dict[int, Path], staying: set[Path], had_values: set[int]
+) -> None:
+    """Make each new path the only route to its node.
+
+    TensorFlow restores by edges and not by keys, and gives a node to the first object that reaches
+    it. So any old route that remained could load the values into the wrong object. `staying` are
+    the paths that other tensors' keys still go through.
+    """
+    if not moves:
+        return
+    _remove_edges(graph, set(moves))
+    _remove_edges(graph, had_values - _holding_values(graph) - {0})
     edges = [{child.local_name: child for child in node.children} for node in graph.nodes]
-    for path, target in moves:
+    laid = set(staying)
+    for target, path in sorted(moves.items(), key=lambda move: len(move[1])):
         id = 0
         for depth, name in enumerate(path, 1):
-            if name not in edges[id]:
-                edges[id][name] = graph.nodes[id].children.add(local_name=name, node_id=len(edges))
-                if depth < len(path):
-                    fresh = graph.nodes.add()
-                    edges.append({})
-                    if depth == len(path) - 1 and target._parent:
-                        # If this is an optimizer under a new name, its slots go with it.
-                        fresh.slot_variables.extend(
-                            graph.nodes[target._parent[0].id].slot_variables
-                        )
+            is_new = name not in edges[id]
+            if is_new:
+                edges[id][name] = graph.nodes[id].children.add(local_name=name)
             if depth == len(path):
-                edges[id][name].node_id = target.id
+                edges[id][name].node_id = target
+            elif is_new or path[:depth] not in laid:
+                # An edge that no key goes through is only an alias, of some other object.
+                edges[id][name].node_id = len(graph.nodes)
+                graph.nodes.add()
+                edges.append({})
+            laid.add(path[:depth])
             id = edges[id][name].node_id
+
+
+def _remove_edges(graph: pb.TrackableObjectGraph, to: set[int]) -> None:
+    for node in graph.nodes:
+        for index in reversed(range(len(node.children))):
+            if node.children[index].node_id in to:
+                del node.children[index]
+
+
+def join(graphs: Sequence[ObjectGraph]) -> bytes:
+    """One graph with the objects of several. Objects that have the same path become one."""
+    result = pb.TrackableObjectGraph()
+    result.CopyFrom(graphs[0]._message)
+    edges = [{child.local_name: child.node_id for child in node.children} for node in result.nodes]
+    for graph in graphs[1:]:
+        ids = {0: 0}
+        queue = deque([graph.root])
+        while queue:
+            node = queue.popleft()
+            for name, child in node.children.items():
+                if child.id not in ids and name in edges[ids[node.id]]:
+                    ids[child.id] = edges[ids[node.id]][name]
+                    queue.append(child)
+        slots: dict[tuple[int | None, int | None, str], int] = {
+            (id, slot.original_variable_node_id, slot.slot_name): slot.slot_variable_node_id
+            for id, message in enumerate(result.nodes)
+            for slot in message.slot_variables
+        }
+        for node in graph.nodes:
+            for slot in node.slots:
+                if twin := slots.get((ids.get(node.id), ids.get(slot.variable.id), slot.name)):
+                    ids[slot.node.id] = twin
+        for node in graph.nodes:
+            if node.id not in ids:
+                ids[node.id] = len(result.nodes)
+                result.nodes.add()
+                edges.append({})
+        for node in graph.nodes:
+            _absorb(result.nodes[ids[node.id]], edges[ids[node.id]], graph, node, ids)
+        _mark_values(result)
+    return result.SerializeToString()
+
+
+def _absorb(
+    joined: pb.TrackableObject,
+    edges: dict[str, int],
+    graph: ObjectGraph,
+    node: Node,
+    ids: Mapping[int, int],
+) -> None:
+    """Add what a node has to its counterpart in the joined graph."""
+    message = graph._message.nodes[node.id]
+    keys = {attribute.name: attribute.checkpoint_key for attribute in joined.attributes}
+    for attribute in message.attributes:
+        if attribute.name not in keys:
+            joined.attributes.append(attribute)
+        elif keys[attribute.name] != attribute.checkpoint_key:
+            raise ValueError(f"two sources have different tensors for the object {node.path!r}")
+    if message.registered_saver.name:
+        joined.registered_saver.CopyFrom(message.registered_saver)
+    for name, child in node.children.items():
+        if name not in edges:
+            edges[name] = ids[child.id]
+            joined.children.add(local_name=name, node_id=ids[child.id])
+    slots = {slot.slot_variable_node_id for slot in joined.slot_variables}
+    for slot in node.slots:
+        if ids[slot.node.id] not in slots:
+            joined.slot_variables.add(
+                original_variable_node_id=ids[slot.variable.id],
+                slot_name=slot.name,
+                slot_variable_node_id=ids[slot.node.id],
+            )
 
 
 def _holding_values(graph: pb.TrackableObjectGraph) -> set[int]:

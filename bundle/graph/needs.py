@@ -51,8 +51,9 @@ def bad_references(message: pb.MetaGraphDef) -> Iterator[str]:
 def needs(message: pb.MetaGraphDef, objects: ObjectGraph | None) -> Iterator[Need]:
     """The tensors that a graph restores."""
     if not message.object_graph_def.nodes:
-        # Given an object graph, TF1's saver finds variables under other keys than it lists.
-        yield from () if objects else _restored_by_saver(message)
+        # With an object graph, TF1's saver finds variables under other keys than it lists.
+        if not objects:
+            yield from _restored_by_saver(message)
         return
     for saved, path, node in saved_model.walk(message, objects):
         # A registered saver chooses its own keys.

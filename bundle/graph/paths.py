@@ -6,6 +6,7 @@ from collections.abc import Iterable
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VARIABLE = "VARIABLE_VALUE"
 ATTRIBUTES = "/.ATTRIBUTES/"
+SAVE_COUNTER = "save_counter"
 SLOT = ".OPTIMIZER_SLOT"
 
 Path = tuple[str, ...]

@@ -22,7 +22,7 @@ _TF1_OPTIMIZER_OWN = re.compile(
     r"|(?:training(?:_[0-9]+)?/)?(?:Adam|Adamax|Nadam|SGD|RMSprop|Adagrad|Adadelta|Ftrl)(?:_[0-9]+)?/.+"
 )
 
-# All that a Keras optimizer of the older kind has, if it has no slots to give it away.
+# An older Keras optimizer without slots can be told only by having no children but these.
 _SETTINGS = {"iter", "decay", "learning_rate", "momentum", "beta_1", "beta_2", "rho"}
 # Newer optimizers also point to the weights that they train.
 _TRAINED = "_trainable_variables"
@@ -79,7 +79,7 @@ def _optimizer_state(graph: ObjectGraph) -> set[Node]:
 
 
 def _is_optimizer(node: Node) -> bool:
-    """By marks that a model would not have by chance: to be wrong here is to strip weights."""
+    """Only marks that no model has by chance count, because a wrong yes would strip weights."""
     names = node.children.keys()
     is_older = {"iter", "decay"} <= names <= _SETTINGS
     is_newer = "_variables" in names and ("_iterations" in names or "iterations" in names)

@@ -123,7 +123,7 @@ def describe(
     message: pb.MetaGraphDef,
     objects: ObjectGraph | None,
     names: Sequence[str],
-    asset_path: Callable[[str], str],
+    asset_path: Callable[[str], str | None],
 ) -> MetaGraph:
     """One graph, with its saveables matched to the checkpoint's objects and sorted `names`."""
     files = asset_files(message)
@@ -152,7 +152,7 @@ def describe(
         tuple(
             Asset(
                 file.filename,
-                asset_path(file.filename) if stays_inside(file.filename) else None,
+                asset_path(file.filename),
                 file.tensor_info.name,
                 tuple(owned),
             )
@@ -177,11 +177,6 @@ def asset_files(message: pb.MetaGraphDef) -> list[pb.AssetFileDef]:
             if (file.filename, file.tensor_info.name) not in known:
                 files.append(file)
     return files
-
-
-def stays_inside(filename: str) -> bool:
-    """Whether a name leads to something inside its folder, on every system."""
-    return not re.search(r"^[/\\]|^[a-zA-Z]:|(?:^|[/\\])\.\.(?:[/\\]|$)|\0", filename)
 
 
 def walk(

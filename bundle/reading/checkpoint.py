@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from bundle.format.records import Record
-from bundle.format.stream import StoredTensor, StoredTensors, Stream, chunk_length
-from bundle.reading.location import checkpoints_in
-from bundle.reading.reader import Reader, open_reader, with_one_version
+from bundle.finding.recognising import checkpoints_in
+from bundle.globs import Globs
+from bundle.reading.opening import Opener
+from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions
+from bundle.tensor.records import Record
+from bundle.tensor.stream import StoredTensor, StoredTensors, Stream, chunk_length
 from bundle.work import Meter, Progress
 
 if TYPE_CHECKING:
@@ -48,15 +50,15 @@ class Piece(NamedTuple):
 class Tensor(StoredTensor):
     """A stored tensor. Its attributes are free; indexing, `read` and `np.asarray` read values."""
 
-    __slots__ = ("_reader", "_record")
+    __slots__ = ("_record", "_view")
 
-    def __init__(self, reader: Reader, record: Record) -> None:
-        self._reader, self._record = reader, record
+    def __init__(self, view: View, record: Record) -> None:
+        self._view, self._record = view, record
 
     @property
     def name(self) -> str:
-        """Its key in the checkpoint."""
-        return self._record.name
+        """Its name in the open checkpoint."""
+        return self._view.name_of(self._record.name)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -91,36 +93,44 @@ class Tensor(StoredTensor):
     @property
     def pieces(self) -> tuple[Piece, ...]:
         """Its stored parts: one, or one for each slice."""
-        return tuple(Piece(piece.extent, *piece[:4]) for piece in self._record.pieces)
+        return tuple(Piece(entry.extent, *entry[:4]) for entry in self._record.entries)
 
     @property
     def object_path(self) -> str | None:
         """The unescaped path of its object, such as `model/dense/kernel`, if a graph has it."""
-        role = self._reader.roles.get(self.name)
+        role = self._view.model.roles.get(self._record.name)
         return "/".join(role.path) if role else None
 
     @property
     def variable_name(self) -> str | None:
         """The name that its variable had, such as `dense_1/kernel`, if a graph has it."""
-        role = self._reader.roles.get(self.name)
+        role = self._view.model.roles.get(self._record.name)
         return role.variable_name if role else None
 
     @property
     def is_optimizer_state(self) -> bool:
         """Whether only training needs it: by the object graph, or else by TF1's naming."""
-        return self._reader.is_optimizer_state(self.name)
+        return self._view.model.is_optimizer_state(self._record.name)
 
-    def read(self) -> NDArray[Any]:
-        """All of its values."""
-        array: NDArray[Any] = self[...]
-        return array
+    def read(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """All of its values, in a new array or in `out`, which must have its type and shape."""
+        if out is None:
+            array: NDArray[Any] = self[...]
+            return array
+        if (out.dtype, out.shape) != (self.dtype, self.shape) or not out.flags.writeable:
+            raise ValueError(
+                f"{self!r} needs a writable array of its own type and shape, not"
+                f" {'' if out.flags.writeable else 'read-only '}{out.dtype} {list(out.shape)}"
+            )
+        self._view.reader.load([self._record], into={self._record.name: out})
+        return out
 
     def __getitem__(self, index: Any) -> Any:
-        return self._reader.arrays.index(self._record, index)
+        return self._view.reader.read(self._record, index)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.read()
-        # Only a mapped view is not a copy already.
+        # Unless it is a mapped view, the array is a copy already.
         return array.astype(dtype or array.dtype, copy=bool(copy) and not array.flags.writeable)
 
     def __len__(self) -> int:
@@ -139,56 +149,56 @@ class Tensor(StoredTensor):
         return f"<Tensor {self.name!r} {self.dtype_name} {list(self.shape)}>"
 
     def _stream(self) -> Stream:
-        return self._reader.arrays.stream(self._record)
+        return self._view.reader.stream(self._record)
 
 
 class Checkpoint(Mapping[str, Tensor], StoredTensors):
     """An open checkpoint: a read-only mapping from names to tensors, which threads may share."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, view: View) -> None:
+        self._view, self._reader = view, view.reader
 
     @property
     def prefix(self) -> str:
-        """The path that TensorFlow would restore from."""
+        """The path that opens exactly this checkpoint, in TensorFlow too."""
         return self._reader.location.prefix
 
     @property
-    def format(self) -> Literal["v1", "v2"]:
-        """`"v2"` for an index with data files, and `"v1"` for the format before it."""
+    def format(self) -> str:
+        """`"v2"` or `"v1"` for TensorFlow's checkpoints, `"safetensors"` or `"npz"`."""
         return self._reader.location.format
 
     @property
     def num_shards(self) -> int:
         """The number of files with values."""
-        return self._reader.catalog.num_shards
+        return self._reader.num_shards
 
     @property
     def object_graph(self) -> ObjectGraph | None:
         """The objects of a TF2 checkpoint."""
-        return self._reader.object_graph
+        return self._view.model.object_graph
 
     @property
     def saved_model(self) -> SavedModel | None:
         """The SavedModel whose variables these are."""
-        return self._reader.saved_model
+        return self._view.model.saved_model
 
     def __getitem__(self, name: str) -> Tensor:
-        return Tensor(self._reader, self._reader.record(name))
+        return Tensor(self._view, self._view.record(name))
 
     def get(self, name: str, default: Any = None) -> Any:
         """The tensor of a name, or `default`."""
-        record = self._reader.find(name)
-        return Tensor(self._reader, record) if record else default
+        record = self._view.find(name)
+        return Tensor(self._view, record) if record else default
 
     def __contains__(self, name: object) -> bool:
-        return self._reader.find(name) is not None
+        return self._view.find(name) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._reader.names)
+        return iter(self._view.names)
 
     def __len__(self) -> int:
-        return len(self._reader.names)
+        return len(self._view.names)
 
     def values(self) -> ValuesView[Tensor]:
         """The tensors, in the order of their names."""
@@ -200,7 +210,7 @@ class Checkpoint(Mapping[str, Tensor], StoredTensors):
 
     def close(self) -> None:
         """Let go of the files. Arrays that were read stay valid, mapped ones too."""
-        self._reader.close()
+        self._view.close()
 
     def __enter__(self) -> Self:
         return self
@@ -208,18 +218,21 @@ class Checkpoint(Mapping[str, Tensor], StoredTensors):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # A mapping would compare its tensors. Values are compared by `diff`.
+    # A checkpoint equals only itself. To compare values, there is `diff`.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.prefix!r} ({self.format})>"
 
     def _tensors(self) -> Iterator[Tensor]:
-        return (Tensor(self._reader, record) for record in self._reader.catalog.scan())
+        return (Tensor(self._view, record) for record in self._view.scan())
 
     def _streams(self) -> Iterator[tuple[str, Stream]]:
-        streams = self._reader.arrays.streams(self._reader.catalog.scan())
-        return ((record.name, stream) for record, stream in streams)
+        streams = self._reader.streams(self._view.scan())
+        return ((self._view.name_of(record.name), stream) for record, stream in streams)
+
+    def _has(self, tensor: object) -> bool:
+        return isinstance(tensor, Tensor) and tensor._view is self._view
 
 
 # One pass over the index is faster, and takes less memory, than looking each name up.
@@ -229,6 +242,9 @@ class _Values(ValuesView[Tensor]):
     def __iter__(self) -> Iterator[Tensor]:
         return self._mapping._tensors()
 
+    def __contains__(self, tensor: object) -> bool:
+        return self._mapping._has(tensor)
+
 
 class _Items(ItemsView[str, Tensor]):
     _mapping: Checkpoint
@@ -236,10 +252,17 @@ class _Items(ItemsView[str, Tensor]):
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         return ((tensor.name, tensor) for tensor in self._mapping._tensors())
 
+    def __contains__(self, item: Any) -> bool:
+        name, tensor = item
+        return self._mapping._has(tensor) and bool(tensor.name == name)
+
 
 def open(
     path: PathLike,
     *,
+    include: Globs = (),
+    exclude: Globs = (),
+    strip_optimizer: bool = False,
     verify: bool = True,
     mmap: bool = False,
     threads: int | None = None,
@@ -248,16 +271,20 @@ def open(
     """Open a checkpoint, without reading any values.
 
     `path` is a prefix, any file of a checkpoint, a training folder, a SavedModel, an archive or
-    a URL. `verify=False` skips the tensors' checksums. `mmap=True` makes reads give read-only
-    views of the files.
+    a URL. `include`, `exclude` and `strip_optimizer` choose tensors. `verify=False` skips the
+    tensors' checksums. `mmap=True` makes reads give read-only views of the files.
     """
-    return Checkpoint(open_reader(path, storage_options, verify=verify, mmap=mmap, threads=threads))
+    choice = Choice(include, exclude, strip_optimizer)
+    return Checkpoint(Opener(storage_options, choice, verify, mmap, threads).open(path))
 
 
 def load(
     path: PathLike,
     names: Iterable[str] | None = None,
     *,
+    include: Globs = (),
+    exclude: Globs = (),
+    strip_optimizer: bool = False,
     verify: bool = True,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -267,26 +294,32 @@ def load(
 
     Scalars are 0-d arrays. Strings are object arrays of `bytes`, and variants of `Variant`.
     """
-    wanted = None if names is None else [names] if isinstance(names, str | bytes) else list(names)
+    wanted = listed(names)
+    opener = Opener(
+        storage_options, Choice(include, exclude, strip_optimizer), verify, threads=threads
+    )
+    return opener.run(path, lambda view: load_from(view, wanted, progress))
 
-    def job(reader: Reader) -> dict[str, NDArray[Any]]:
-        return load_from(reader, wanted, progress)
 
-    return with_one_version(path, storage_options, job, verify=verify, threads=threads)
+def listed(names: Iterable[str] | None) -> list[str] | None:
+    """The names that a caller gave, of which there may be just one, without repeats."""
+    if names is None:
+        return None
+    return [names] if isinstance(names, str | bytes) else list(dict.fromkeys(names))
 
 
 def load_from(
-    reader: Reader, names: Iterable[str] | None, progress: Progress | None
+    view: View, names: Iterable[str] | None, progress: Progress | None
 ) -> dict[str, NDArray[Any]]:
     """What `load` does, once the checkpoint is open."""
-    records = None if names is None else [reader.record(name) for name in dict.fromkeys(names)]
-    reader.hold(records)
+    records = None if names is None else [view.record(name) for name in names]
+    view.reader.hold(records)
 
     def chosen() -> Iterable[Record]:
-        return reader.catalog.scan() if records is None else records
+        return view.scan() if records is None else records
 
     meter = Meter(progress, lambda: sum(record.nbytes for record in chosen()))
-    arrays = reader.arrays.load(chosen(), meter)
+    arrays = view.reader.load(chosen(), meter)
     meter.finish()
     return arrays
 

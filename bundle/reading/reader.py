@@ -1,49 +1,41 @@
-"""One open checkpoint as the rest of the library sees it. `Checkpoint` is its public face."""
+"""The one way to a checkpoint's values, whatever its format: scan, read, stream and check.
+
+The reader knows tensors by their keys only. What they mean is the business of `model.py`. The
+modules behind the values need numpy, so they are imported when the first value is asked for.
+"""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
-from contextlib import closing
-from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 from bundle import work
-from bundle.dtypes import STRING
-from bundle.errors import (
-    DAMAGE,
-    CheckpointReplacedError,
-    CorruptError,
-    UnsupportedError,
-    blame,
-    some,
-)
-from bundle.format import filenames
-from bundle.format.records import Record, decode_name
-from bundle.graph.paths import GRAPH_KEY
-from bundle.reading.catalog import Catalog
-from bundle.reading.catalog_v1 import V1Catalog
-from bundle.reading.catalog_v2 import V2Catalog
-from bundle.reading.files import Files
-from bundle.reading.locate import locate
-from bundle.reading.location import Location
-from bundle.storage.paths import PathLike, StorageOptions
+from bundle.errors import BundleError, blame
+from bundle.formats.base import Format, OnDamage, fail
+from bundle.formats.damage import Damage
+from bundle.formats.files import Shard
+from bundle.formats.known import FORMATS
+from bundle.formats.location import Location
+from bundle.formats.v2.format import V2, NoVariables
+from bundle.tensor.boxes import Box
+from bundle.tensor.records import Entry, Record
+from bundle.tensor.stream import Stream
+from bundle.work import Meter
 
 if TYPE_CHECKING:
-    from bundle.graph.objects import ObjectGraph
-    from bundle.graph.roles import Role
-    from bundle.graph.saved_model import SavedModel
-    from bundle.pb import model_pb2
+    from numpy.typing import NDArray
+
     from bundle.reading.arrays import Arrays
 
-T = TypeVar("T")
-
-_ATTEMPTS = 50
-_LARGEST_MESSAGE = 2**31 - 1
+READ_AHEAD = 16 << 20
+"""How many bytes of small tensors `streams` reads at once."""
 
 
 class Reader:
-    """The catalog is read at once; values, graphs and their imports wait until they are needed."""
+    """One version of one checkpoint. Threads may share it."""
 
     def __init__(
         self,
@@ -57,175 +49,155 @@ class Reader:
             raise ValueError(f"mmap=True needs files on this machine, not {location.prefix!r}")
         self.location, self._verify, self._mmap = location, verify, mmap
         self.threads = work.thread_count(location.folder.threads if threads is None else threads)
-        self.files = Files(location)
-        self.path = location.folder.join(location.files[0]) if location.files else location.prefix
-        self.catalog = self._open_catalog()
-
-    def _open_catalog(self) -> Catalog:
-        location = self.location
-        if location.format == "v1":
-            return V1Catalog(self.files, location.files)
-        if location.files:
-            return V2Catalog(self.files, location.stem)
-        from bundle.graph.needs import needs
-
-        graphs = self.model_message.meta_graphs if self.model_message else ()
-        if wanted := [need.variable for graph in graphs for need in needs(graph, None)]:
-            reason = f"the index is missing, though the model has variables: {some(wanted)}"
-            file = location.folder.join(filenames.index(location.stem))
-            raise CorruptError(reason, kind="missing-file", file=file)
-        return Catalog(self.files)
-
-    def close(self) -> None:
-        """Let go of the files."""
-        self.files.close()
+        self._format: Format = (FORMATS[location.format] if location.files else NoVariables)(
+            location
+        )
+        self.path = self._format.path
+        """The file that lists the tensors."""
 
     @cached_property
-    def arrays(self) -> Arrays:
-        """The way to the values."""
+    def _arrays(self) -> Arrays:
         from bundle.reading.arrays import Arrays
-        from bundle.reading.pieces_v1 import V1Pieces
-        from bundle.reading.pieces_v2 import V2Pieces
+        from bundle.reading.fetcher import Fetcher
 
-        if isinstance(self.catalog, V2Catalog):
-            return Arrays(V2Pieces(self.catalog, self._verify, self.threads), self.path, self._mmap)
-        return Arrays(V1Pieces(self.catalog, self._verify, self.threads), self.path, self._mmap)
+        return Arrays(Fetcher(self._format, self._verify, self.threads), self._mmap)
 
-    def hold(self, records: list[Record] | None = None) -> None:
-        """Open the shards of some records, or all, so that an overwrite cannot take them away."""
-        ids = {p.shard_id for r in records or () for p in r.pieces}
-        wanted = range(self.catalog.num_shards) if records is None else sorted(ids)
-        self.files.hold(map(self.catalog.shard_name, wanted), self.threads)
+    # Scan
 
-    @cached_property
-    def names(self) -> list[str]:
-        """Every tensor's name, in the order of the index."""
-        return list(self.catalog.names())
+    def scan(self, on_damage: OnDamage = fail) -> Iterator[Record]:
+        """Every tensor in the order of its key. Whatever hides one goes to `on_damage`."""
+        return self._format.scan(on_damage)
 
-    def find(self, name: object) -> Record | None:
-        """The record of a tensor, if there is one of that name."""
-        if isinstance(name, bytes):
-            name = decode_name(name)
+    def list_keys(self, on_damage: OnDamage = fail) -> Iterator[str]:
+        """Every key in that order, also of tensors whose entry is at fault."""
+        return self._format.names(on_damage)
+
+    def find(self, key: str) -> Record | None:
+        """The record of a tensor, if there is one with that key."""
         try:
-            return self.catalog.get(name) if isinstance(name, str) else None
+            return self._format.get(key)
         except UnicodeEncodeError:
             return None
 
-    def record(self, name: object) -> Record:
-        """The record of a tensor, or a KeyError that offers near matches."""
-        if record := self.find(name):
-            return record
-        from bundle.reading.suggest import near_matches
+    def entries_in(self, record: Record, region: Box) -> list[Entry]:
+        """The entries that hold a region of a tensor. They must cover it exactly once."""
+        with blame(self.path, record.name):
+            return self._arrays.entries_in(record, region)
 
-        try:
-            variables = {role.variable_name or "": key for key, role in self.roles.items()}
-        except DAMAGE:
-            variables = {}
-        near = near_matches(str(name), self.names, variables)
-        hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-        raise KeyError(f"{self.location.prefix} has no tensor {name!r}.{hint}")
+    def is_seekable(self, entry: Entry) -> bool:
+        """Whether part of an entry can be read without the rest, once its checksum has passed."""
+        return self._format.is_raw(entry)
 
-    @cached_property
-    def object_graph(self) -> ObjectGraph | None:
-        """The object graph, if there is one."""
-        record = self.catalog.get(GRAPH_KEY)
-        if record is None:
-            return None
-        from bundle.graph.objects import ObjectGraph
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """Text that the file keeps beside its tensors."""
+        return self._format.metadata
 
-        with blame(self.path, GRAPH_KEY):
-            if record.type is not STRING or record.shape:
-                raise CorruptError("the object graph is not one string", kind="bad-graph")
-            return ObjectGraph(self.catalog.peek_string(record) or self.arrays.index(record, ()))
+    # Read
 
-    @cached_property
-    def roles(self) -> dict[str, Role]:
-        """What the object graph says of each tensor that it knows."""
-        from bundle.graph.roles import roles
+    def load(
+        self,
+        records: Iterable[Record],
+        meter: Meter | None = None,
+        into: Mapping[str, NDArray[Any]] | None = None,
+    ) -> dict[str, NDArray[Any]]:
+        """Whole tensors by key. `into` has the caller's arrays, of the same types and shapes."""
+        return self._arrays.load(records, meter or Meter(), into or {})
 
-        if not self.object_graph:
-            return {}
-        return roles(self.object_graph, sorted(self.catalog.names(lambda error: None)))
+    def read(self, record: Record, index: Any = ...) -> Any:
+        """What numpy would give for an index into a tensor."""
+        return self._arrays.index(record, index)
 
-    def is_optimizer_state(self, name: str) -> bool:
-        """Whether only an optimizer needs a tensor."""
-        from bundle.graph.roles import is_tf1_optimizer_state
+    def read_string(self, record: Record) -> bytes:
+        """A scalar string. For an intact V2 checkpoint this does not import numpy."""
+        peeked = self._format.peek_string(record) if isinstance(self._format, V2) else None
+        return peeked or bytes(self.read(record, ()))
 
-        if role := self.roles.get(name):
-            return role.is_optimizer_state
-        return is_tf1_optimizer_state(name, lambda other: self.find(other) is not None)
+    # Stream
 
-    @cached_property
-    def model_message(self) -> model_pb2.SavedModel | None:
-        """The parsed graph file of the SavedModel that this is part of, if any."""
-        if not self.location.graph_file:
-            return None
-        from bundle.format import signatures
-        from bundle.graph import saved_model
+    def stream(self, record: Record) -> Stream:
+        """A tensor, or one of its entries, in bounded memory."""
+        from bundle.reading import streams
 
-        folder, name = self.location.graph_file
-        file = folder.open(name)
-        with blame(folder.join(name)):
-            if name.endswith(".cpb") or file.size > _LARGEST_MESSAGE:
-                raise UnsupportedError("graphs over 2 GB, and their chunked form, are beyond us")
-            data = file.read(0, file.size)
-            if error := signatures.stand_in(data[: signatures.HEAD_SIZE]):
-                raise error
-            return saved_model.parse(data, is_text=name.endswith(".pbtxt"))
+        return streams.stream(self._arrays, record)
 
-    @cached_property
-    def saved_model(self) -> SavedModel | None:
-        """That graph file, described."""
-        if not self.location.graph_file or not self.model_message:
-            return None
-        from bundle.graph import saved_model
+    def streams(
+        self, records: Iterable[Record], budget: int = READ_AHEAD
+    ) -> Iterator[tuple[Record, Stream]]:
+        """`stream` for each record, with about `budget` bytes of small tensors read ahead."""
+        from bundle.reading import streams
 
-        folder, name = self.location.graph_file
-        asset_path, names = folder.child(filenames.ASSETS).join, sorted(self.names)
-        with blame(folder.join(name)):
-            graphs = tuple(
-                saved_model.describe(graph, self.object_graph, names, asset_path)
-                for graph in self.model_message.meta_graphs
-            )
-        return saved_model.SavedModel(folder.join(name), graphs)
+        return streams.streams(self._arrays, records, budget)
 
+    # Check
 
-def open_reader(
-    path: PathLike,
-    options: StorageOptions,
-    *,
-    verify: bool = True,
-    mmap: bool = False,
-    threads: int | None = None,
-) -> Reader:
-    """Open the checkpoint that a path means."""
-    return retrying(
-        lambda: Reader(locate(path, options), verify=verify, mmap=mmap, threads=threads)
-    )
+    def admit(self, records: list[Record], damage: Damage) -> list[Entry]:
+        """Check all but the values: that slices fit together, and that files are large enough."""
+        return self._arrays.admit(records, damage)
 
+    def check(self, records: Iterable[Record], damage: Damage, meter: Meter | None = None) -> None:
+        """`admit`, and then compare every checksum."""
+        self._arrays.check(records, damage, meter or Meter())
 
-def retrying(attempt: Callable[[], T]) -> T:
-    """Start over whenever the checkpoint is replaced on the way."""
-    for number in range(_ATTEMPTS):
-        try:
-            return attempt()
-        except CheckpointReplacedError:
-            time.sleep(number / 1000)
-    return attempt()
+    def explain(self, damage: Damage) -> list[BundleError]:
+        """The findings behind some damage, one for each cause."""
+        return self._format.explain(damage)
 
+    def raise_for(self, damage: Damage) -> None:
+        """Raise the first finding, if there is any damage."""
+        if damage:
+            raise self.explain(damage)[0]
 
-def with_one_version(
-    path: PathLike,
-    options: StorageOptions,
-    job: Callable[[Reader], T],
-    *,
-    verify: bool = True,
-    threads: int | None = None,
-) -> T:
-    """The result of a job on one whole version of a checkpoint, also while it is overwritten."""
+    def format_findings(self) -> tuple[list[BundleError], list[BundleError]]:
+        """The problems and the warnings that only this format has."""
+        return list(self._format.problems()), list(self._format.warnings())
 
-    def attempt() -> T:
-        with closing(open_reader(path, options, verify=verify, threads=threads)) as reader:
-            return job(reader)
+    # Files
 
-    return retrying(attempt)
+    @property
+    def num_shards(self) -> int:
+        """The number of files with values."""
+        return self._format.num_shards
+
+    def shard(self, shard_id: int) -> Shard:
+        """A file with values."""
+        return self._format.shard(shard_id)
+
+    @property
+    def is_linkable(self) -> bool:
+        """Whether its files can serve, as they are, as the data files of a new V2 checkpoint."""
+        return isinstance(self._format, V2) and not self._format.header.big_endian
+
+    @property
+    def version(self) -> Hashable:
+        """Differs for every checkpoint that has been at this prefix."""
+        return self._format.files.version
+
+    def is_current(self) -> bool:
+        """Whether the prefix still holds this version."""
+        return self._format.files.is_current()
+
+    def check_current(self) -> None:
+        """Raise unless the prefix still holds this version."""
+        self._format.files.check_current()
+
+    def hold(self, records: Iterable[Record] | None = None) -> None:
+        """Open the files of some records, or all, so that an overwrite cannot take them away."""
+        wanted: Iterable[int] = range(self.num_shards)
+        if records is not None:
+            wanted = sorted({entry.shard_id for record in records for entry in record.entries})
+
+        def open_shard(shard_id: int) -> None:
+            with suppress(FileNotFoundError):  # It is reported if its values are needed.
+                self.shard(shard_id).file  # noqa: B018
+
+        tasks = (partial(open_shard, id) for id in islice(wanted, self._format.files.most_open))
+        work.run(tasks, 1 if self.location.folder.local else self.threads)
+
+    def release(self) -> None:
+        """Let go of local files, which are opened again when they are needed."""
+        self._format.release()
+
+    def close(self) -> None:
+        """Let go of the files for good."""
+        self._format.close()

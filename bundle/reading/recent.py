@@ -4,35 +4,36 @@ import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from bundle.reading.location import Location
-from bundle.reading.reader import Reader, retrying
+from bundle.formats.location import Location
+from bundle.reading.opening import Opener
+from bundle.reading.view import View
 
 _MOST = 4
-_readers: dict[Hashable, Reader] = {}
+_views: dict[Hashable, View] = {}
 _lock = threading.Lock()
 
 
 @contextmanager
-def recent_reader(location: Location, *, verify: bool = True) -> Iterator[Reader]:
+def recent_view(location: Location, *, verify: bool = True) -> Iterator[View]:
     """The current version at a location, with whatever of its index was decoded before.
 
     No file stays open afterwards, so deleting the checkpoint still frees its space.
     """
-    key = location.folder.identity, location.prefix, verify
+    key = location.identity, location.prefix, verify
     with _lock:
-        reader = _readers.pop(key, None)
-    if reader is None or not reader.files.is_current():
-        reader = retrying(lambda: Reader(location, verify=verify))
+        view = _views.pop(key, None)
+    if view is None or not view.reader.is_current():
+        view = Opener(verify=verify).open(location)
     with _lock:
-        _readers[key] = reader
-        while len(_readers) > _MOST:
-            del _readers[next(iter(_readers))]
+        _views[key] = view
+        while len(_views) > _MOST:
+            del _views[next(iter(_views))]
     try:
-        yield reader
+        yield view
     except BaseException:
         # What it remembers, such as a missing shard, may be mended before the next call.
         with _lock:
-            _readers.pop(key, None)
+            _views.pop(key, None)
         raise
     finally:
-        reader.files.release()
+        view.reader.release()

@@ -1,6 +1,6 @@
 """Reading some elements of a row-major array in a file, and few bytes besides."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from math import prod
 from typing import Any
@@ -8,32 +8,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bundle.format.records import Piece
-from bundle.format.span import WINDOW
-from bundle.reading.selection import Ranges
+from bundle.codec.span import WINDOW
 from bundle.storage.base import File
+from bundle.tensor.records import Entry
+from bundle.tensor.selection import Ranges
 from bundle.work import Task
 
-Convert = Callable[[NDArray[Any]], NDArray[Any]]
 
-
-def reads(
-    file: File, gap: int, piece: Piece, ranges: Ranges, out: NDArray[Any], convert: Convert | None
-) -> Iterator[Task]:
+def reads(file: File, gap: int, entry: Entry, ranges: Ranges, out: NDArray[Any]) -> Iterator[Task]:
     """The reads that fill `out`. Unwanted bytes are read only in stretches of `gap` or fewer."""
     width = out.itemsize
-    pitches = [prod(piece.shape[axis + 1 :]) * width for axis in range(out.ndim)]
+    pitches = [prod(entry.shape[axis + 1 :]) * width for axis in range(out.ndim)]
     strides = [r.step * pitch for r, pitch in zip(ranges, pitches, strict=True)]
 
     def read(offset: int, size: int, part: NDArray[Any]) -> None:
-        if size == part.nbytes and part.flags.c_contiguous and not convert:
+        if size == part.nbytes and part.flags.c_contiguous:
             file.read_into(offset, part.reshape(-1).view(np.uint8).data)
         else:
-            values = np.frombuffer(file.read(offset, size), part.dtype)
-            values = convert(values) if convert else values
-            part[...] = np.ndarray(part.shape, part.dtype, values.view(np.uint8).data, 0, strides)
+            part[...] = np.ndarray(part.shape, part.dtype, file.read(offset, size), 0, strides)
 
-    first = piece.offset + sum(r.start * pitch for r, pitch in zip(ranges, pitches, strict=True))
+    first = entry.offset + sum(r.start * pitch for r, pitch in zip(ranges, pitches, strict=True))
+    # A part that spans too many bytes, or too wide a gap, is halved until it does not.
     pending = [(first, out)]
     while pending:
         offset, part = pending.pop()

@@ -12,65 +12,25 @@ import io
 import lzma
 import math
 import posixpath
-import struct
 import tarfile
 import threading
 import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any
 
-from bundle.errors import CorruptError, UnsupportedError
+from bundle.errors import CorruptError
 from bundle.storage.base import File, Folder, Kind, absent
 from bundle.storage.spool import Spool
+from bundle.storage.zips import FileObject, Zip, unpacking
 
 _STEP = 1 << 20
-_LOCAL_HEADER = struct.Struct("<26xHH")
-_UTF8_NAMES = 0x800
-_ENCRYPTED = 0x1
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
 }
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
-
-
-class FileObject(io.RawIOBase):
-    """A `File` as the standard library wants it, with a position."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(offset + (0, self._position, self._file.size)[whence], 0)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        size = max(min(len(buffer), self._file.size - self._position), 0)
-        self._file.read_into(self._position, memoryview(buffer)[:size])
-        self._position += size
-        return size
-
-
-@contextmanager
-def unpacking(path: str) -> Iterator[None]:
-    """Report what the standard library finds wrong with an archive as our errors."""
-    try:
-        yield
-    except (*_DAMAGE, EOFError, UnicodeError, struct.error) as error:
-        reason = f"the archive is damaged or incomplete ({error})"
-        raise CorruptError(reason, kind="bad-archive", file=path) from None
-    except NotImplementedError as error:
-        raise UnsupportedError(f"the archive cannot be unpacked ({error})", file=path) from None
 
 
 class _Member(File):
@@ -137,37 +97,24 @@ class _Archive:
         return Spool(parts())
 
     def _zip_members(self) -> Iterator[tuple[str, Callable[[], File]]]:
-        archive = zipfile.ZipFile(FileObject(self.file))
+        archive = Zip(self.file.read, self.file.size, self.path)
 
-        def opener(info: zipfile.ZipInfo) -> Callable[[], File]:
-            def open_member() -> File:
-                if info.flag_bits & _ENCRYPTED:
-                    raise UnsupportedError("the archive needs a password", file=self.path)
-                if info.compress_type != zipfile.ZIP_STORED:
-                    return _Member(
-                        self, self._spool(lambda: archive.open(info)).read, info.file_size
-                    )
-                header = self._in_place(self.file, info.header_offset, _LOCAL_HEADER.size)
-                skip = header.size + sum(_LOCAL_HEADER.unpack(header.read(0, header.size)))
-                return self._in_place(self.file, info.header_offset + skip, info.file_size)
+        def open_member(info: zipfile.ZipInfo) -> File:
+            if archive.is_plain(info):
+                return self._in_place(self.file, archive.start_of(info), info.file_size)
+            return _Member(self, Spool(archive.unpack(info)).read, info.file_size)
 
-            return open_member
-
-        for info in archive.infolist():
-            if not info.is_dir():
-                # Most archivers write UTF-8 without saying so.
-                encoding = "utf-8" if info.flag_bits & _UTF8_NAMES else "cp437"
-                yield info.filename.encode(encoding).decode(errors="replace"), opener(info)
+        return ((name, partial(open_member, info)) for name, info in archive.members.items())
 
     def _tar_members(self) -> Iterator[tuple[str, Callable[[], File]]]:
         file = self.file
         head = file.read(0, min(file.size, 8))
         for magic, decompress in _DECOMPRESSORS.items():
             if head.startswith(magic):
-                stream = decompress(io.BufferedReader(FileObject(file), _STEP))
+                stream = decompress(io.BufferedReader(FileObject(file.read, file.size), _STEP))
                 spool = self._spool(lambda: stream)  # noqa: B023
                 file = _Member(self, spool.read, spool.extend(math.inf))
-        archive = tarfile.TarFile(fileobj=io.BufferedReader(FileObject(file), 2048))
+        archive = tarfile.TarFile(fileobj=io.BufferedReader(FileObject(file.read, file.size), 2048))
 
         def opener(info: tarfile.TarInfo) -> Callable[[], File]:
             def open_member() -> File:

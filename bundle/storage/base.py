@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,11 @@ _COPY_STEP = 4 << 20
 def absent(path: str) -> FileNotFoundError:
     """The error for a file that is not there."""
     return FileNotFoundError(errno.ENOENT, "No such file, folder or bucket", path)
+
+
+def stays_inside(filename: str) -> bool:
+    """Whether a name leads to something inside its folder, on every system."""
+    return not re.search(r"^[/\\]|^[a-zA-Z]:|(?:^|[/\\])\.\.(?:[/\\]|$)|\0", filename)
 
 
 class File(ABC):
@@ -96,6 +102,10 @@ class Folder(ABC):
     def child(self, name: str) -> Folder:
         """A folder in this one, which need not exist."""
 
+    def child_like(self, name: str, model: str) -> Folder:
+        """A `child` whose new files get the permissions of the file `model` here, if it exists."""
+        return self.child(name)
+
     @abstractmethod
     def split(self) -> tuple[Folder, str] | None:
         """The folder above and this folder's name in it; None at the top."""
@@ -103,6 +113,10 @@ class Folder(ABC):
     @abstractmethod
     def kind(self, name: str) -> Kind | None:
         """What a name is. Where there are no real folders, a folder may give None."""
+
+    def is_taken(self, name: str) -> bool:
+        """Whether anything has a name, even a link that leads nowhere."""
+        return self.kind(name) is not None
 
     @abstractmethod
     def list(self) -> dict[str, Kind]:

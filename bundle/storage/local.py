@@ -28,7 +28,8 @@ class LocalFile(File):
 
     def __init__(self, path: str) -> None:
         self._raw = io.FileIO(path)
-        # Not closed on request: a thread might be about to read from the descriptor's next owner.
+        # The file closes only when nothing refers to it. If it were closed on request, another
+        # thread could still read from its descriptor, which by then may be another file's.
         weakref.finalize(self, self._raw.close)
         status = os.fstat(self._raw.fileno())
         self.size, self.version = status.st_size, _version(status)
@@ -66,19 +67,41 @@ class LocalFile(File):
 
 
 class LocalSink(Sink):
-    """A new file. Small writes are gathered, and large ones go from the caller's buffer."""
+    """A new file. Small writes are gathered, and large ones go from the caller's buffer.
 
-    def __init__(self, path: str) -> None:
-        self._file = io.BufferedWriter(io.FileIO(path, "x"), _WRITE_BUFFER)
+    The gathering is our own because Python's buffered files flush themselves when they are
+    collected. In a forked child, that would write the same bytes into the parent's file again.
+    """
 
-    def write(self, data: bytes | memoryview) -> object:
-        return self._file.write(data)
+    def __init__(self, path: str, mode: int | None = None) -> None:
+        self._file = io.FileIO(path, "x")
+        self._pending = bytearray()
+        self._owner = os.getpid()
+        if mode is not None:
+            with suppress(OSError):  # Not every file system has permissions.
+                os.chmod(path, mode)
+
+    def write(self, data: bytes | memoryview) -> None:
+        if len(self._pending) + len(data) > _WRITE_BUFFER:
+            self._flush()
+        if len(data) >= _WRITE_BUFFER:
+            self._write_all(memoryview(data))
+        else:
+            self._pending += data
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, bytearray()
+        self._write_all(memoryview(pending))
+
+    def _write_all(self, data: memoryview) -> None:
+        while len(data) and os.getpid() == self._owner:
+            data = data[self._file.write(data) :]
 
     def reserve(self, size: int) -> None:
-        system.preallocate(self._file.fileno(), self._file.tell(), size)
+        system.preallocate(self._file.fileno(), self._file.tell() + len(self._pending), size)
 
     def finish(self, durable: bool) -> None:
-        self._file.flush()
+        self._flush()
         if durable:
             system.sync(self._file.fileno())
         self._file.close()
@@ -92,6 +115,7 @@ class LocalFolder(Folder):
     """A folder on this machine. It stays the same folder when the process changes its own."""
 
     local = writable = True
+    _file_mode: int | None = None
 
     def __init__(self, path: str, absolute: str | None = None) -> None:
         self.path = os.path.join(path, "")
@@ -108,6 +132,13 @@ class LocalFolder(Folder):
 
     def child(self, name: str) -> LocalFolder:
         return LocalFolder(self.join(name), self._at(name))
+
+    def child_like(self, name: str, model: str) -> LocalFolder:
+        child = self.child(name)
+        if self.kind(model) == "file" and (status := self._status(model)):
+            # The owner must be able to write, or Windows could neither sync nor remove the files.
+            child._file_mode = stat.S_IMODE(status.st_mode) | stat.S_IWUSR
+        return child
 
     def split(self) -> tuple[LocalFolder, str] | None:
         above, name = os.path.split(os.path.abspath(self._absolute))
@@ -127,6 +158,9 @@ class LocalFolder(Folder):
         if status and stat.S_ISDIR(status.st_mode):
             return "folder"
         return "file" if status and stat.S_ISREG(status.st_mode) else None
+
+    def is_taken(self, name: str) -> bool:
+        return os.path.lexists(self._at(name))
 
     def list(self) -> dict[str, Kind]:
         try:
@@ -158,7 +192,7 @@ class LocalFolder(Folder):
                 above.sync()
 
     def create(self, name: str) -> Sink:
-        return LocalSink(self._at(name))
+        return LocalSink(self._at(name), self._file_mode)
 
     def move(self, source: Folder, name: str, to: str) -> None:
         assert isinstance(source, LocalFolder)
@@ -190,6 +224,7 @@ class LocalFolder(Folder):
 
     @contextmanager
     def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
+        owner = os.getpid()
         while True:
             descriptor = os.open(self._at(name), os.O_RDWR | os.O_CREAT, 0o666)
             held = False
@@ -203,7 +238,8 @@ class LocalFolder(Folder):
                     yield True
                     return
             finally:
-                if held:
+                # A forked child shares the lock, and must leave it to its parent.
+                if held and os.getpid() == owner:
                     system.unlock(descriptor, self._at(name))
                 else:
                     os.close(descriptor)

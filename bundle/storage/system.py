@@ -7,12 +7,13 @@ import time
 from contextlib import suppress
 
 _NOT_OFFERED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
+_MOST_OPEN_FILES = 4096
 
 if sys.platform == "win32":
     import msvcrt
 
     def files_to_keep_open() -> int:
-        """None: a file that is open cannot be replaced."""
+        """No files, since Windows cannot replace a file that is open."""
         return 0
 
     def _try_lock(descriptor: int, wait: bool) -> bool:
@@ -41,9 +42,9 @@ else:
     import fcntl
 
     def files_to_keep_open() -> int:
-        """A share of the process's limit, for one open checkpoint."""
+        """A share of the process's limit, for all open checkpoints together."""
         limit = os.sysconf("SC_OPEN_MAX")
-        return limit // 8 if 0 < limit < 8192 else 1024
+        return min(limit // 4, _MOST_OPEN_FILES) if limit > 0 else _MOST_OPEN_FILES
 
     def _try_lock(descriptor: int, wait: bool) -> bool:
         try:

@@ -1,32 +1,38 @@
 """The mean of several checkpoints of one model."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from math import prod
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bundle.errors import some
-from bundle.format.records import Record
-from bundle.format.stream import Cursor, Stream
+from bundle.errors import some, warn
+from bundle.finding.search import locate_each
+from bundle.formats import filenames
+from bundle.formats.location import Location
 from bundle.graph.paths import GRAPH_KEY
-from bundle.reading.arrays import READ_AHEAD
+from bundle.reading.opening import Opener
+from bundle.reading.reader import READ_AHEAD, Reader
 from bundle.storage.paths import PathLike, StorageOptions
-from bundle.tools.destinations import Destination
-from bundle.tools.sources import Source, open_source, several
+from bundle.tensor.records import Record, Spec
+from bundle.tensor.stream import Computed, Fetch, Scratch, Stream
+from bundle.tools import slicing
 from bundle.work import Meter, Progress
+from bundle.writing.transaction import Options, Transaction
+from bundle.writing.writer import FormatName
 
-_STEP = 1 << 18
 _WIDER = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
+
+Listing = dict[str, Record]
 
 
 def average(
     sources: Iterable[PathLike],
     destination: PathLike,
     *,
-    format: Literal["v2", "v1", "safetensors", "npz"] | None = None,
+    format: FormatName | None = None,
     max_shard_size: int | str | None = None,
     overwrite: bool = True,
     durable: bool = True,
@@ -34,74 +40,118 @@ def average(
     threads: int | None = None,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
-) -> None:
-    """Write the mean of each floating-point tensor, in its own type.
+) -> list[str]:
+    """Write the mean of each floating-point tensor, in its own type. Returns the sources' prefixes.
 
-    Counters, strings and the object graph come from the last source.
+    Counters, strings and the object graph come from the last source. Several paths that lead to
+    one checkpoint count once, but the very same path counts as often as it is given.
     """
-    paths = several(sources)
-    output = Destination(
-        destination,
-        format,
-        overwrite,
-        max_shard_size,
-        durable,
-        update_state,
-        threads,
-        storage_options,
+    options = Options(
+        format=format,
+        max_shard_size=max_shard_size,
+        overwrite=overwrite,
+        durable=durable,
+        update_state=update_state,
+        threads=threads,
+        storage_options=storage_options,
     )
+    locations = locate_each(sources, storage_options)
+    transaction = Transaction(destination, options)
     with ExitStack() as stack:
-        opened = [stack.enter_context(open_source(p, storage_options, threads)) for p in paths]
-        listings = [{record.name: record for record in source.records()} for source in opened]
-        for source, listing in zip(opened, listings, strict=True):
-            _check_alike(source, listing, opened[-1], listings[-1])
-        records = [r for r in listings[-1].values() if r.name != GRAPH_KEY or output.is_checkpoint]
-        output.check(records)
-
-        def produce(ordered: Sequence[Record]) -> Iterator[Stream]:
-            names = [record.name for record in ordered if _is_averaged(record)]
-            earlier = [
-                source.streams([listing[name] for name in names], READ_AHEAD // len(opened))
-                for source, listing in zip(opened[:-1], listings, strict=False)
-            ]
-            for record, last in zip(ordered, opened[-1].streams(ordered), strict=True):
-                yield _mean([*map(next, earlier), last]) if _is_averaged(record) else last
-
-        output.write(records, produce, Meter(progress, lambda: sum(r.nbytes for r in records)))
+        readers = [stack.enter_context(Opener(threads=threads).held(at)).reader for at in locations]
+        listings = [{record.name: record for record in reader.scan()} for reader in readers]
+        for location, listing in zip(locations, listings, strict=True):
+            _check_alike(location.prefix, listing, locations[-1].prefix, listings[-1])
+        last = listings[-1]
+        if not transaction.location.is_tensorflow:
+            last.pop(GRAPH_KEY, None)
+        if transaction.format == locations[-1].format:
+            transaction.set_metadata(readers[-1].metadata)
+        plan = transaction.plan([Spec(r.name, r.type, r.shape) for r in last.values()])
+        transaction.meter = Meter(progress, lambda: sum(r.nbytes for r in last.values()))
+        with transaction:
+            _write(transaction, [spec.name for spec in plan], readers, listings)
+    for note in (*_step_notes(locations), *transaction.notes):
+        warn(note)
+    return [location.prefix for location in locations]
 
 
 def _is_averaged(record: Record) -> bool:
     return record.type.kind in ("float", "complex")
 
 
-def _check_alike(a: Source, in_a: dict[str, Record], b: Source, in_b: dict[str, Record]) -> None:
+def _check_alike(a: str, in_a: Listing, b: str, in_b: Listing) -> None:
     for source, other, odd in (a, b, in_a.keys() - in_b), (b, a, in_b.keys() - in_a):
         if odd := odd - {GRAPH_KEY}:
-            raise ValueError(f"{other.path} lacks {some(sorted(odd))}, which {source.path} has")
+            raise ValueError(f"{other} lacks {some(sorted(odd))}, which {source} has")
     for name in sorted(in_a.keys() - {GRAPH_KEY}):
         x, y = in_a[name], in_b[name]
         # A vocabulary or an iterator's state may grow in training, and is not averaged.
         if x.type is not y.type or (x.shape != y.shape and x.type.width):
             raise ValueError(
-                f"tensor {name!r} is {x.type.name} {list(x.shape)} in {a.path}"
-                f" but {y.type.name} {list(y.shape)} in {b.path}"
+                f"tensor {name!r} is {x.type.name} {list(x.shape)} in {a}"
+                f" but {y.type.name} {list(y.shape)} in {b}"
             )
 
 
-def _mean(streams: list[Stream]) -> Stream:
-    type, size = streams[0].type, prod(streams[0].shape)
+def _step_notes(locations: Sequence[Location]) -> list[str]:
+    """A shell sorts `model-1000` before `model-900`, so the last source may not be the newest."""
+    steps = {filenames.step_of(location.stem): location for location in locations}
+    if None in steps or len(steps) < 2:
+        return []
+    newest = steps[max(step or 0 for step in steps)]
+    if filenames.step_of(newest.stem) == filenames.step_of(locations[-1].stem):
+        return []
+    return [
+        f"counters and strings come from the last source, {locations[-1].prefix!r}, although"
+        f" {newest.prefix!r} has the highest step. Name that one last to take them from it"
+    ]
 
-    def chunks() -> Iterator[NDArray[Any]]:
-        first, *others = cursors = [Cursor(stream.chunks()) for stream in streams]
-        for start in range(0, size, _STEP):
-            count = min(_STEP, size - start)
-            with np.errstate(all="ignore"):
-                total: NDArray[Any] = first.take(count).astype(_WIDER.get(type.name, np.float64))
-                for cursor in others:
-                    total += cursor.take(count).astype(total.dtype)
-                mean = (total / len(streams)).astype(type.dtype)
-            yield mean
-        for cursor in cursors:
-            cursor.finish()
 
-    return streams[0]._replace(chunks=chunks)
+def _write(
+    transaction: Transaction, names: list[str], readers: list[Reader], listings: list[Listing]
+) -> None:
+    last = listings[-1]
+    sliced = {name for name in names if _keeps_slices(name, listings, transaction.format)}
+
+    def units(listing: Listing, name: str) -> list[Record]:
+        found = slicing.units(listing[name], name in sliced)
+        return (
+            sorted(found, key=lambda unit: unit.entries[0].extent) if name in sliced else [*found]
+        )
+
+    def streams(reader: Reader, listing: Listing) -> Iterable[Stream]:
+        wanted = (name for name in names if listing is last or _is_averaged(last[name]))
+        records = (unit for name in wanted for unit in units(listing, name))
+        return (stream for _, stream in reader.streams(records, READ_AHEAD // len(readers)))
+
+    *earlier, latest = (iter(streams(*source)) for source in zip(readers, listings, strict=True))
+    for name in names:
+        for unit in units(last, name):
+            stream = next(latest)
+            if _is_averaged(unit):
+                sources = [*map(next, earlier), stream]
+                stream = Stream.of_cursor(unit.type, unit.shape, partial(Computed, sources, _mean))
+            extent = unit.entries[0].extent if name in sliced else None
+            transaction.put(name, stream, last[name].shape, extent)
+
+
+def _keeps_slices(name: str, listings: list[Listing], format: str) -> bool:
+    record = listings[-1][name]
+    if not slicing.keeps_slices(record, record.type, format):
+        return False
+    extents = {entry.extent for entry in record.entries}
+    return all({entry.extent for entry in other[name].entries} == extents for other in listings)
+
+
+def _mean(scratch: Scratch, fetches: list[Fetch]) -> NDArray[Any]:
+    first = fetches[0](scratch)
+    with np.errstate(all="ignore"):
+        total = scratch.array(_WIDER.get(first.dtype.name, np.float64), len(first))
+        total[:] = first
+        in_use = scratch.in_use
+        for fetch in fetches[1:]:
+            total += scratch.cast(fetch(scratch), total.dtype)
+            scratch.in_use = in_use  # The next source reads into the same memory.
+        total /= len(fetches)
+        return scratch.own(scratch.cast(total, first.dtype))

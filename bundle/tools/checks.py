@@ -3,31 +3,32 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from bundle.errors import DAMAGE, BundleError, CorruptError, some
-from bundle.format import filenames, signatures
+from bundle.codec import signatures
+from bundle.errors import DAMAGE, BundleError, CorruptError
+from bundle.finding.recognising import head_of
+from bundle.finding.training import TrainingFolder
+from bundle.formats import filenames
+from bundle.formats.damage import Damage
 from bundle.graph import needs, saved_model
 from bundle.graph.objects import ObjectGraph, keys_of
 from bundle.pb import model_pb2
-from bundle.reading.damage import Damage
-from bundle.reading.location import head_of
 from bundle.reading.reader import Reader
-from bundle.reading.state_file import beside_state, is_stale, read_state
-from bundle.storage.base import Folder
+from bundle.reading.view import View
+from bundle.storage.base import Folder, stays_inside
 
 
-def graph_problems(reader: Reader, comparable: bool) -> list[BundleError]:
+def graph_problems(view: View, comparable: bool) -> list[BundleError]:
     """Faults in the graphs and, if the tensors are `comparable`, between them and the graphs."""
-    damage = Damage()
+    damage, reader, model = Damage(), view.reader, view.model
     objects = None
     try:
-        objects = reader.object_graph if comparable else None
+        objects = model.object_graph if comparable else None
     except DAMAGE as error:
         damage.add(error)
         comparable = False
     if objects:
-        names = sorted(reader.names)
         attributes = (attribute for node in objects.nodes for attribute in node.attributes)
-        if absent := [a.key for a in attributes if not keys_of(a, names)]:
+        if absent := [a.key for a in attributes if not keys_of(a, model.keys)]:
             reason = "the object graph names tensors that the checkpoint lacks"
             damage.add(
                 CorruptError(reason, kind="missing-tensor", file=reader.path, tensors=absent)
@@ -35,7 +36,7 @@ def graph_problems(reader: Reader, comparable: bool) -> list[BundleError]:
     if graph_file := reader.location.graph_file:
         folder, name = graph_file
         try:
-            for graph in reader.model_message.meta_graphs if reader.model_message else ():
+            for graph in model.message.meta_graphs if model.message else ():
                 found = [*_reference_problems(graph), *_asset_problems(graph, folder)]
                 for problem in (*found, *(_unmet(graph, reader, objects) if comparable else ())):
                     damage.add(problem.at(folder.join(name)))
@@ -52,7 +53,7 @@ def _reference_problems(graph: model_pb2.MetaGraphDef) -> Iterator[BundleError]:
 
 def _asset_problems(graph: model_pb2.MetaGraphDef, model: Folder) -> Iterator[BundleError]:
     for filename in sorted({file.filename for file in saved_model.asset_files(graph)}):
-        if not saved_model.stays_inside(filename):
+        if not stays_inside(filename):
             reason = f"the asset {filename!r} leads out of the model's folder, and was not followed"
             yield CorruptError(reason, kind="unsafe-asset")
             continue
@@ -75,7 +76,7 @@ def _unmet(
 ) -> Iterator[BundleError]:
     for need in needs.needs(graph, objects):
         with suppress(*DAMAGE):  # A bad entry has its own finding.
-            record = reader.find(need.key)
+            record = reader.find(need.key) if need.key else None
             # So has a key that the object graph names.
             if record is None and not (objects and need.key):
                 reason = "the model has variables that the checkpoint lacks"
@@ -91,14 +92,12 @@ def _unmet(
 
 def harmless_findings(reader: Reader) -> Iterator[BundleError]:
     """What is untidy, but does not keep the checkpoint from being read."""
-    folder, stem, catalog = reader.location.folder, reader.location.stem, reader.catalog
-    if not all(table.spare_bytes_intact() for table in catalog.tables):
-        reason = "bytes that no reader uses, in the footer or the meta-index, have been changed"
-        yield BundleError(reason, kind="spare-bytes", file=reader.path)
-    # Being allowed to read a checkpoint is not being allowed to look around.
+    folder, stem = reader.location.folder, reader.location.stem
+    # Whoever may read a checkpoint may still be forbidden to list its folder.
     with suppress(PermissionError):
         yield from _file_findings(reader, folder, stem)
-        yield from _state_findings(folder)
+        if reader.location.is_tensorflow:
+            yield from TrainingFolder(folder).warnings()
     above, name = folder.split() or (folder, "")
     if stem == name == filenames.VARIABLES and not reader.location.graph_file:
         reason = "these are the variables of a SavedModel whose graph file is not here"
@@ -106,7 +105,7 @@ def harmless_findings(reader: Reader) -> Iterator[BundleError]:
 
 
 def _file_findings(reader: Reader, folder: Folder, stem: str) -> Iterator[BundleError]:
-    listing, count = list(folder.list()), reader.catalog.num_shards
+    listing, count = list(folder.list()), reader.num_shards
     shards = filenames.shards_among(listing, stem)
     matches = map(filenames.LEFTOVER.fullmatch, listing)
     leftovers = [match[0] for match in matches if match and match["stem"] == stem]
@@ -117,22 +116,3 @@ def _file_findings(reader: Reader, folder: Folder, stem: str) -> Iterator[Bundle
     if reader.location.format == "v2" and 0 < present < count:
         reason = f"only {present:,} of its {count:,} data files are here"
         yield BundleError(reason, kind="absent-shard", file=reader.path)
-
-
-def _state_findings(folder: Folder) -> Iterator[BundleError]:
-    try:
-        state = read_state(folder)
-    except CorruptError as error:
-        yield error
-        return
-    if state is None:
-        return
-    recorded = state.model_checkpoint_path
-    if not (found := beside_state(folder, recorded, state.all_model_checkpoint_paths)):
-        what = "which is not in this folder"
-    elif is_stale(folder, recorded, found):
-        what = f"which was taken to mean {found.prefix!r}"
-    else:
-        return
-    reason = f"the state file is stale: it names {some([recorded])}, {what}"
-    yield BundleError(reason, kind="stale-state", file=folder.join(filenames.STATE))

@@ -1,28 +1,31 @@
 """Copying tensors into another format, choosing, renaming and casting them on the way."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-from bundle import dtypes
 from bundle.dtypes import DataType
-from bundle.errors import BundleError, some
-from bundle.format.records import Record
-from bundle.format.stream import Stream
-from bundle.globs import Globs
+from bundle.errors import BundleError, some, warn
+from bundle.formats.base import fail
+from bundle.formats.damage import Damage
+from bundle.globs import Globs, Matcher
 from bundle.graph import editing
 from bundle.graph.paths import GRAPH_KEY
+from bundle.reading.opening import Opener
+from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions
-from bundle.tools.destinations import Destination
-from bundle.tools.planning import Naming, Renames
-from bundle.tools.sources import Source, open_source
+from bundle.tensor.records import Record, Spec
+from bundle.tensor.stream import Stream
+from bundle.tools import slicing
+from bundle.tools.casting import Cast, float_type
+from bundle.tools.renaming import Renamer, Renames
 from bundle.tools.verify import Problem
 from bundle.work import Meter, Progress
+from bundle.writing.transaction import Options, Transaction
 from bundle.writing.values import as_stream
+from bundle.writing.writer import FormatName
 
 
 @dataclass
@@ -31,30 +34,33 @@ class Conversion:
 
     format: str
     names: dict[str, str] = field(default_factory=dict)
-    """The new name of each tensor that is written, by its old one."""
+    """The new name of each tensor that is written, by its key."""
     casts: dict[str, str] = field(default_factory=dict)
-    """The new type of each tensor that is cast, by its old name."""
+    """The new type of each tensor that is cast, by its key."""
     dropped: list[str] = field(default_factory=list)
     """The tensors that were left out on purpose."""
     lost: list[Problem] = field(default_factory=list)
     """The damage that `skip_damaged` went around."""
     overflows: dict[str, int] = field(default_factory=dict)
-    """How many values the new type cannot hold, by the tensor's old name."""
+    """How many values are too large for the new type, by the tensor's key."""
     notes: list[str] = field(default_factory=list)
     nbytes: int = 0
+    underflows: dict[str, int] = field(default_factory=dict)
+    """How many values became zero in the new type, by the tensor's key."""
 
 
 def convert(
     source: PathLike,
     destination: PathLike,
     *,
-    format: Literal["v2", "v1", "safetensors", "npz"] | None = None,
+    format: FormatName | None = None,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
     rename: Renames = (),
     names: Literal["key", "path", "variable"] = "key",
     cast: DTypeLike | None = None,
+    partitions: int | None = None,
     max_shard_size: int | str | None = None,
     skip_damaged: bool = False,
     dry_run: bool = False,
@@ -65,151 +71,192 @@ def convert(
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> Conversion:
-    """Stream a checkpoint, a `.safetensors` or a `.npz` file into any of these.
+    """Stream tensors from any format that we read into any that we write.
 
     `include` and `exclude` are globs. `names` chooses what tensors are called, and then `rename`
     applies its pairs of regular expression and replacement in turn. `cast` changes the type of
-    floating-point tensors. `skip_damaged` keeps what is intact. Overflow and loss also warn.
+    floating-point tensors. `partitions` slices each tensor along its first axis. `skip_damaged`
+    keeps what is intact. Values and tensors that are lost also cause a warning.
     """
-    naming, cast_to = Naming(include, exclude, strip_optimizer, rename, names), _float_type(cast)
-    output = Destination(
-        destination,
-        format,
-        overwrite,
-        max_shard_size,
-        durable,
-        update_state,
-        threads,
-        storage_options,
+    choice = Choice(include, exclude, strip_optimizer, naming=names)
+    renamer, cast_to = Renamer(rename), float_type(cast)
+    options = Options(
+        format=format,
+        max_shard_size=max_shard_size,
+        overwrite=overwrite,
+        durable=durable,
+        update_state=update_state,
+        threads=threads,
+        storage_options=storage_options,
     )
-    result = Conversion(output.format or "")
-    with open_source(source, storage_options, threads) as opened:
-        errors: list[BundleError] = []
-        stored = {r.name: r for r in opened.records(errors.append)}
-        for error in () if skip_damaged else errors:
-            if not error.tensors or any(map(naming.wants, error.tensors)):
-                raise error
+    transaction = Transaction(destination, options)
+    _check_partitions(partitions, transaction)
+    with Opener(storage_options, choice, threads=threads).held(source) as view:
+        job = _Job(view, transaction, cast_to, partitions)
+        job.choose(skip_damaged)
         passes = skip_damaged + (not dry_run)
-        meter = Meter(progress, lambda: passes * sum(record.nbytes for record in stored.values()))
+        transaction.meter = Meter(progress, lambda: passes * job.source_bytes)
         if skip_damaged:
-            errors += opened.findings(list(stored.values()), meter)
-            result.lost = [Problem._of(error) for error in errors]
-        graph = _plan(result, opened, stored, naming, output, errors)
-        originals = {new: stored[old] for old, new in result.names.items()}
-        records = [
-            old._replace(
-                name=new, type=cast_to if cast_to and old.type.kind == "float" else old.type
-            )
-            for new, old in originals.items()
-        ]
-        output.check(records, {new: old for old, new in result.names.items()})
-        result.nbytes = sum(record.nbytes for record in records)
-        for record in records:
-            if record.type is not originals[record.name].type:
-                result.casts[originals[record.name].name] = record.type.name
-        renamed = any(old != new for old, new in result.names.items())
-        if (result.dropped or result.lost or result.casts or renamed) and output.is_in_saved_model:
-            raise ValueError(
-                f"{output.shown!r} are a SavedModel's variables, which TensorFlow loads only with"
-                " all their names and types: write the result elsewhere"
-            )
-
-        def produce(ordered: Sequence[Record]) -> Iterator[Stream]:
-            streams = opened.streams(originals[record.name] for record in ordered)
-            for record, stream in zip(ordered, streams, strict=True):
-                if graph is not None and record.name == GRAPH_KEY:
-                    stream = as_stream(GRAPH_KEY, graph)
-                elif stream.type is not record.type:
-                    stream = _cast(stream, record, originals[record.name].name, result.overflows)
-                yield stream
-
+            job.skip_damaged(transaction.meter)
+        job.plan(renamer)
         if not dry_run:
-            output.write(records, produce, meter)
-        meter.finish()
-    _warn(result, cast_to)
-    return result
+            job.write()
+        transaction.meter.finish()
+    _warn(job.result, cast_to)
+    return job.result
 
 
-def _float_type(cast: DTypeLike | None) -> DataType | None:
-    if cast is None:
-        return None
-    type = dtypes.BY_NAME.get(cast) if isinstance(cast, str) else dtypes.from_numpy(np.dtype(cast))
-    if type is None or type.kind != "float":
-        floats = ", ".join(type.name for type in dtypes.TYPES if type.kind == "float")
-        raise ValueError(f"cannot cast to {cast!r}; the floating-point types are {floats}")
-    return type
+def _check_partitions(partitions: int | None, transaction: Transaction) -> None:
+    if partitions is not None and partitions < 1:
+        raise ValueError(f"partitions must be at least 1, not {partitions}")
+    if (partitions or 1) > 1 and not transaction.location.is_tensorflow:
+        raise ValueError(f"a {transaction.format} file holds whole tensors, and no partitions")
 
 
-def _plan(
-    result: Conversion,
-    source: Source,
-    stored: dict[str, Record],
-    naming: Naming,
-    output: Destination,
-    errors: list[BundleError],
-) -> bytes | None:
-    """Fill in the names. Returns the new object graph, if the stored one has to change."""
-    lost = {name for error in errors for name in error.tensors}
-    intact = dict.fromkeys(name for name in stored if name not in lost)
-    if errors and not intact:
-        raise errors[0]
-    has_graph = GRAPH_KEY in intact
-    intact.pop(GRAPH_KEY, None)
-    result.names = naming.targets(intact, source.reader if has_graph else None, result.notes)
-    graph = None
-    if has_graph and not output.is_checkpoint:
-        result.notes.append(
-            f"the object graph is left out, since {output.format} has no use for it"
-        )
-    elif has_graph and not naming.exclude.matches(GRAPH_KEY):
-        unchanged = not errors and result.names == {name: name for name in intact}
-        objects = source.reader.object_graph if source.reader and not unchanged else None
-        if objects:
-            graph, named = editing.rewrite(objects, sorted(stored), result.names)
-            known = source.reader.roles if source.reader else {}
-            unnamed = [
-                new for old, new in result.names.items() if old in known and new not in named
-            ]
-            if graph is None:
+class _Job:
+    """One conversion. Its methods are its steps, in their order."""
+
+    def __init__(
+        self, view: View, transaction: Transaction, cast_to: DataType | None, partitions: int | None
+    ) -> None:
+        self._view, self._reader, self._transaction = view, view.reader, transaction
+        self._cast_to, self._partitions = cast_to, partitions
+        self.result = Conversion(transaction.format)
+        self._damage = Damage()
+        self._new_graph: bytes | None = None
+
+    def choose(self, skip_damaged: bool) -> None:
+        on_damage = self._damage.add if skip_damaged else fail
+        self._records = {record.name: record for record in self._view.scan(on_damage)}
+        # The graph goes along with whichever tensors are chosen, unless it is excluded by name.
+        is_excluded = Matcher(self._view.choice.exclude).matches(GRAPH_KEY)
+        if GRAPH_KEY in self._view.model.keys and not is_excluded:
+            try:
+                if graph := self._reader.find(GRAPH_KEY):
+                    self._records[GRAPH_KEY] = graph
+            except BundleError as error:
+                on_damage(error)
+        self.source_bytes = sum(record.nbytes for record in self._records.values())
+
+    def skip_damaged(self, meter: Meter) -> None:
+        self._reader.check(self._records.values(), self._damage, meter)
+        errors = self._reader.explain(self._damage)
+        self.result.lost = [Problem._of(error) for error in errors]
+        for error in errors:
+            for key in error.tensors:
+                self._records.pop(key, None)
+        if errors and not self._records:
+            raise errors[0]
+
+    def plan(self, renamer: Renamer) -> None:
+        result, view = self.result, self._view
+        keys = [key for key in self._records if key != GRAPH_KEY]
+        lost = {key for problem in result.lost for key in problem.tensors}
+        if not keys and set(view.model.keys) - lost - {GRAPH_KEY}:
+            raise ValueError("these options leave no tensor to write")
+        result.names = renamer.apply({key: view.name_of(key) for key in keys}, result.notes)
+        if GRAPH_KEY in self._records:
+            self._plan_graph()
+        result.dropped = [k for k in view.model.keys if k not in result.names and k not in lost]
+        self._keys = {name: key for key, name in result.names.items()}
+        specs = [self._spec(name, self._records[key]) for key, name in result.names.items()]
+        self._plan = self._transaction.plan(specs, self._keys)
+        self._transaction.check_model(specs, self._graph_to_write)
+        self._plan_metadata()
+
+    def _spec(self, name: str, record: Record) -> Spec:
+        type = record.type
+        if self._cast_to and type.kind == "float" and type is not self._cast_to:
+            type = self._cast_to
+            self.result.casts[record.name] = type.name
+        self.result.nbytes += record._replace(type=type).nbytes
+        return Spec(name, type, record.shape)
+
+    def _plan_graph(self) -> None:
+        result, model = self.result, self._view.model
+        if not self._transaction.location.is_tensorflow:
+            note = f"the object graph is left out, since {result.format} has no use for it"
+            result.notes.append(note)
+            return
+        is_unchanged = result.names == {key: key for key in model.keys if key != GRAPH_KEY}
+        if (result.lost or not is_unchanged) and model.object_graph:
+            self._new_graph, unnamed = editing.rewrite(model.object_graph, model.keys, result.names)
+            if self._new_graph is None:
                 result.notes.append("the object graph is left out, since it would name no tensor")
-            elif unnamed:
+                return
+            if unnamed:
                 result.notes.append(
-                    f"{some(unnamed)} left the object graph: TensorFlow restores objects only"
-                    " from keys that keep their /.ATTRIBUTES/ ending"
+                    f"{some(unnamed)} left the object graph: TensorFlow restores an object only"
+                    " from keys that keep their /.ATTRIBUTES/ ending, and one with a registered"
+                    " saver only from all of its keys, unchanged"
                 )
-        if graph is not None or not objects:
-            result.names[GRAPH_KEY] = GRAPH_KEY
-    result.dropped = [name for name in stored if name not in result.names and name not in lost]
-    return graph
+        result.names[GRAPH_KEY] = GRAPH_KEY
 
+    def _graph_to_write(self) -> bytes | None:
+        if self._new_graph is None and GRAPH_KEY in self.result.names:
+            return self._reader.read_string(self._records[GRAPH_KEY])
+        return self._new_graph
 
-def _cast(stream: Stream, record: Record, name: str, overflows: dict[str, int]) -> Stream:
-    dtype = record.type.dtype
-    with np.errstate(all="ignore"):
-        # A type without infinity and NaN keeps its largest value instead.
-        largest = float(np.array(np.inf).astype(dtype))
+    def _plan_metadata(self) -> None:
+        metadata = self._reader.metadata
+        if self._transaction.format == self._reader.location.format:
+            self._transaction.set_metadata(metadata)
+        elif metadata:
+            self.result.notes.append(
+                f"the file's own metadata ({some(list(metadata))}) is left out, since"
+                f" {self.result.format} has no place for it"
+            )
 
-    def chunks() -> Iterator[NDArray[Any]]:
-        count = 0
-        for chunk in stream.chunks():
-            with np.errstate(all="ignore"):
-                # ml_dtypes cannot cast between all of its own types.
-                wide = chunk.astype(np.float32) if stream.type.extended else chunk
-                cast = wide.astype(dtype)
-                odd = ~(np.abs(wide) <= largest) if np.isfinite(largest) else ~np.isfinite(cast)
-                before, after = wide[odd], cast[odd].astype(np.float64)
-                kept = (before == after) | (np.isnan(before) & np.isnan(after))
-                count += int(np.count_nonzero(~kept))
-            yield cast
-        if count:
-            overflows[name] = count
+    def write(self) -> None:
+        records = [self._records[self._keys[spec.name]] for spec in self._plan]
+        units = (slicing.units(record, self._keeps_slices(record)) for record in records)
+        streams = self._reader.streams(unit for group in units for unit in group)
+        with self._transaction:
+            for spec, record in zip(self._plan, records, strict=True):
+                self._write_tensor(spec, record, streams)
+        self.result.notes += self._transaction.notes
 
-    return Stream(record.type, record.shape, record.nbytes, chunks)
+    def _keeps_slices(self, record: Record) -> bool:
+        type = self._cast_to if self._cast_to and record.name in self.result.casts else record.type
+        return self._partitions is None and slicing.keeps_slices(record, type, self.result.format)
+
+    def _write_tensor(
+        self, spec: Spec, record: Record, streams: Iterator[tuple[Record, Stream]]
+    ) -> None:
+        cast, is_sliced = Cast(spec.type), self._keeps_slices(record)
+        for unit in slicing.units(record, is_sliced):
+            _, stream = next(streams)
+            if spec.name == GRAPH_KEY and self._new_graph is not None:
+                stream = as_stream(GRAPH_KEY, self._new_graph)
+            elif stream.type is not spec.type:
+                stream = cast.stream(stream)
+            if is_sliced:
+                self._transaction.put(spec.name, stream, spec.shape, unit.entries[0].extent)
+            else:
+                self._put_whole(spec, stream)
+        if count := sum(cast.overflows):
+            self.result.overflows[record.name] = count
+        if count := sum(cast.underflows):
+            self.result.underflows[record.name] = count
+
+    def _put_whole(self, spec: Spec, stream: Stream) -> None:
+        can_be_cut = spec.shape and spec.shape[0] > 1 and 0 not in spec.shape
+        if self._partitions and self._partitions > 1 and can_be_cut:
+            if spec.type.joinable:
+                slices = slicing.partition(spec.shape, self._partitions)
+                self._transaction.put_cut(spec.name, stream, spec.shape, slices)
+                return
+            note = f"{spec.type.name} tensors stay whole, since TensorFlow cannot join their slices"
+            if note not in self.result.notes:
+                self.result.notes.append(note)
+        self._transaction.put(spec.name, stream)
 
 
 def _warn(result: Conversion, cast_to: DataType | None) -> None:
-    if result.overflows and cast_to:
-        count, where = sum(result.overflows.values()), some(list(result.overflows))
-        warnings.warn(f"{count:,} values overflow {cast_to.name}, in {where}", stacklevel=3)
+    type_name = cast_to.name if cast_to else ""
+    for counts, what in (result.overflows, "overflow"), (result.underflows, "become zero in"):
+        if counts:
+            message = f"{sum(counts.values()):,} values {what} {type_name}, in {some(list(counts))}"
+            warn(message)
     for problem in result.lost:
-        warnings.warn(f"skipped as damaged: {problem}", stacklevel=3)
+        warn(f"skipped as damaged: {problem}")

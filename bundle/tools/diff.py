@@ -1,20 +1,20 @@
 """Comparing two checkpoints by their values, however each is stored."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from bundle.format.stream import Cursor, Stream
+from bundle.globs import Globs
 from bundle.graph.paths import GRAPH_KEY
+from bundle.reading.opening import Opener
+from bundle.reading.view import Choice
 from bundle.storage.paths import PathLike, StorageOptions
-from bundle.tools.sources import open_source
+from bundle.tensor.stream import Stream
+from bundle.tensor.sweep import Sweeper
+from bundle.tools import distances
 from bundle.work import Meter, Progress
-
-_STEP = 1 << 18
 
 
 class Change(NamedTuple):
@@ -53,6 +53,9 @@ def diff(
     *,
     rtol: float = 0.0,
     atol: float = 0.0,
+    include: Globs = (),
+    exclude: Globs = (),
+    strip_optimizer: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
@@ -63,12 +66,11 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"tolerances cannot be negative: rtol is {rtol} and atol is {atol}")
-    with (
-        open_source(a, storage_options, threads) as first,
-        open_source(b, storage_options, threads) as second,
-    ):
-        old, new = ({r.name: r for r in source.records()} for source in (first, second))
-        if not (first.reader and second.reader):  # Only TensorFlow's formats have a use for it.
+    opener = Opener(storage_options, Choice(include, exclude, strip_optimizer), threads=threads)
+    with opener.held(a) as first, opener.held(b) as second:
+        old, new = ({view.name_of(r.name): r for r in view.scan()} for view in (first, second))
+        # Only TensorFlow's formats have a use for the object graph.
+        if not (first.reader.location.is_tensorflow and second.reader.location.is_tensorflow):
             old.pop(GRAPH_KEY, None)
             new.pop(GRAPH_KEY, None)
         result = Diff(added=sorted(new.keys() - old), removed=sorted(old.keys() - new))
@@ -82,54 +84,36 @@ def diff(
             elif x.type is y.type or (x.type.width and y.type.width):
                 names.append(name)
         result.num_compared = len(names)
-        meter = Meter(progress, lambda: sum(old[name].nbytes for name in names))
-        pairs = first.streams(old[n] for n in names), second.streams(new[n] for n in names)
-        for name, before, after in zip(names, *pairs, strict=True):
-            if (change := _compare(before, after, rtol, atol, meter)).differing:
+        meter, sweeper = (
+            Meter(progress, lambda: sum(old[n].nbytes for n in names)),
+            Sweeper(threads),
+        )
+        olds = first.reader.streams(old[name] for name in names)
+        news = second.reader.streams(new[name] for name in names)
+        for name, (_, before), (_, after) in zip(names, olds, news, strict=True):
+            if before.type.width:
+                change = _compare_numbers(before, after, rtol, atol, sweeper, meter)
+            else:
+                change = _compare_objects(before, after, meter)
+            if change.differing:
                 result.changed[name] = change
         meter.finish()
     return result
 
 
 def _compare_objects(a: Stream, b: Stream, meter: Meter) -> Change:
-    """One by one, since any number of strings may be any number of bytes."""
+    """Strings are compared one by one, since any number of them may be any number of bytes."""
     pairs = zip(*(chain.from_iterable(stream.chunks()) for stream in (a, b)), strict=True)
     differing = sum(x != y for x, y in pairs)
     meter.advance(a.nbytes)
     return Change(differing, prod(a.shape), None, None)
 
 
-def _compare(a: Stream, b: Stream, rtol: float, atol: float, meter: Meter) -> Change:
-    if not a.type.width:
-        return _compare_objects(a, b, meter)
-    size, cursors = prod(a.shape), (Cursor(a.chunks()), Cursor(b.chunks()))
-    differing, largest = 0, np.zeros(2)
-    for start in range(0, size, _STEP):
-        x, y = (cursor.take(min(_STEP, size - start)) for cursor in cursors)
-        meter.advance(x.nbytes)
-        if a.type is not b.type or not np.array_equal(x.view(np.uint8), y.view(np.uint8)):
-            with np.errstate(all="ignore"):
-                distance, scale = _distances(x, y, a, b)
-                close = np.isfinite(distance) & (distance <= atol + rtol * scale)
-                relative = np.where(np.isfinite(distance), distance / scale, distance)
-            differing += int(np.count_nonzero(~close))
-            largest = np.maximum(largest, [distance.max(initial=0), relative.max(initial=0)])
-    for cursor in cursors:
-        cursor.finish()
-    return Change(differing, size, float(largest[0]), float(largest[1]))
-
-
-def _distances(x: NDArray[Any], y: NDArray[Any], a: Stream, b: Stream) -> tuple[Any, Any]:
-    """`|x - y|` and `|y|` where the two differ. A NaN is infinitely far from any number."""
-    kinds = {a.type.kind, b.type.kind}
-    if not kinds & {"float", "complex"}:
-        # Floats cannot tell large integers apart; Python's own integers always can.
-        exact = object if max(x.itemsize, y.itemsize) == 8 else np.int64
-        x, y = x.astype(exact), y.astype(exact)
-        differ = x != y
-        return np.abs(x[differ] - y[differ]).astype(float), np.abs(y[differ]).astype(float)
-    wide = np.complex128 if "complex" in kinds else np.float64
-    x, y = x.astype(wide), y.astype(wide)
-    differ = (x != y) & ~(np.isnan(x) & np.isnan(y))
-    distance = np.abs(x[differ] - y[differ])
-    return np.where(np.isnan(distance), np.inf, distance), np.abs(y[differ])
+def _compare_numbers(
+    a: Stream, b: Stream, rtol: float, atol: float, sweeper: Sweeper, meter: Meter
+) -> Change:
+    steps = [distances.NONE]
+    compare = partial(distances.between, a.type, b.type, rtol, atol)
+    sweeper.sweep([a, b], compare, steps.append, meter)
+    differing, max_abs, max_rel = zip(*steps, strict=True)
+    return Change(sum(differing), prod(a.shape), max(max_abs), max(max_rel))

@@ -3,32 +3,43 @@
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from functools import partial as bind
-from typing import Any
+from typing import NamedTuple
 
 from bundle import work
-from bundle.format import filenames, records
-from bundle.format.boxes import Box
-from bundle.format.records import Piece, Record
-from bundle.reading.catalog_v2 import V2Catalog
-from bundle.reading.damage import Damage
-from bundle.reading.reader import Reader, open_reader
-from bundle.storage.paths import PathLike, StorageOptions, resolve
-from bundle.tools.destinations import check_place, suffix_format
-from bundle.tools.sources import several
+from bundle.errors import warn
+from bundle.finding.search import locate_each
+from bundle.formats.contents import Contents
+from bundle.formats.damage import Damage
+from bundle.formats.known import WRITABLE
+from bundle.formats.location import Location
+from bundle.formats.v2.output import new_file_name
+from bundle.graph import editing, paths
+from bundle.graph.paths import GRAPH_KEY
+from bundle.reading.opening import Opener
+from bundle.reading.view import View
+from bundle.storage.paths import PathLike, StorageOptions
+from bundle.tensor.records import Record, Spec, encode_name, extent_in
 from bundle.work import Meter, Progress
-from bundle.writing import state_file
-from bundle.writing.commit import commit_v2, remove_v2
-from bundle.writing.contents import Contents
-from bundle.writing.shards import Index, Shards
-from bundle.writing.staging import Staging
+from bundle.writing.deleting import delete
+from bundle.writing.transaction import Options, Transaction
+from bundle.writing.values import as_stream
+from bundle.writing.writer import FormatName
 
-Part = tuple[Reader, list[Record]]
+# A store copies large files slowly, so a few copies are kept under way.
+_MOST_COPIES = 4
+_SAVE_COUNTER = paths.key_for([paths.SAVE_COUNTER])
+
+
+class _Source(NamedTuple):
+    view: View
+    records: list[Record]
 
 
 def merge(
     sources: Iterable[PathLike],
     prefix: PathLike,
     *,
+    format: FormatName | None = None,
     delete_sources: bool = False,
     partial: bool = False,
     overwrite: bool = True,
@@ -36,110 +47,119 @@ def merge(
     update_state: bool = False,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
-) -> None:
+) -> list[str]:
     """Make one checkpoint of several, which may each have slices of one tensor.
 
     Data files are hard-linked, or copied by the store, where that is possible. A name in two
     sources, overlapping slices and, unless `partial`, gaps are refused before anything is written.
-    `delete_sources` removes the sources once the result is in place.
+    `delete_sources` removes the sources once the result is in place. Returns their prefixes.
     """
-    folder, stem = resolve(prefix, storage_options)
-    if suffix_format(stem):
-        raise ValueError(f"merge writes checkpoints; convert makes {stem!r} from the result")
-    check_place(folder, stem, is_checkpoint=True, overwrite=overwrite)
-    if update_state:
-        state_file.read_for_update(folder)
+    options = Options(
+        format=format,
+        partial=partial,
+        overwrite=overwrite,
+        durable=durable,
+        update_state=update_state,
+        storage_options=storage_options,
+    )
+    transaction = Transaction(prefix, options)
+    locations = locate_each(sources, storage_options)
+    # The result may take the place of a source, and then must not be deleted as one.
+    result = transaction.location.identity
+    spent = [at for at in locations if delete_sources and at.identity != result]
+    for location in spent:
+        _check_deletable(location)
     with ExitStack() as stack:
-        readers = [
-            stack.enter_context(closing(open_reader(path, storage_options)))
-            for path in several(sources)
-        ]
-        # The result may take the place of a source, and then must not be deleted as one.
-        result = folder.identity, stem
-        spent = [r for r in readers if (r.location.folder.identity, r.location.stem) != result]
-        for reader in spent if delete_sources else ():
-            if not reader.location.folder.writable:
-                raise ValueError(f"the source {reader.location.prefix!r} cannot be deleted")
-        parts = [(reader, list(reader.catalog.scan())) for reader in readers]
+        views = [stack.enter_context(closing(Opener().open(location))) for location in locations]
+        parts = [_Source(view, list(view.scan())) for view in views]
+        graph = _take_graphs(parts, transaction)
         _check(parts, partial)
-        meter = Meter(progress, lambda: sum(r.nbytes for _, listed in parts for r in listed))
-        staging = stack.enter_context(Staging(folder, stem, durable))
-        index, shards = Index(), list[str]()
-        for part in parts:
-            catalog = part[0].catalog
-            linkable = isinstance(catalog, V2Catalog) and not catalog.header.big_endian
-            (_link if linkable else _rewrite)(part, staging, index, shards, meter)
-        commit_v2(staging, shards, index.write)
-    if update_state:
-        state_file.record(folder, stem, durable)
-    for reader in spent if delete_sources else ():
-        _delete(reader)
-    meter.finish()
+        transaction.meter = Meter(progress, lambda: sum(r.nbytes for p in parts for r in p.records))
+        with transaction:
+            for part in parts:
+                (_link if part.view.reader.is_linkable else _rewrite)(part, transaction)
+            if graph:
+                transaction.put(GRAPH_KEY, as_stream(GRAPH_KEY, graph))
+    for view in views:
+        if view.reader.location in spent:
+            delete(view.reader.location, view.reader, durable=False)
+    for note in transaction.notes:
+        warn(note)
+    return [location.prefix for location in locations]
 
 
-def _extent(record: Record, piece: Piece) -> Box | None:
-    return None if piece.shape == record.shape else piece.extent
+def _check_deletable(source: Location) -> None:
+    if not source.folder.writable:
+        raise ValueError(f"the source {source.prefix!r} cannot be deleted")
+    if source.graph_file or source.format not in WRITABLE:
+        raise ValueError(
+            f"{source.prefix!r} belongs to a whole model, such as a SavedModel, which the result"
+            " would not replace. Merge without deleting the sources"
+        )
 
 
-def _check(parts: list[Part], partial: bool) -> None:
-    contents: Contents[Any] = Contents()
+def _take_graphs(parts: list[_Source], transaction: Transaction) -> bytes | None:
+    """Take the object graphs out of the sources' records, and join them into one."""
+    graphs = [graph for part in parts if (graph := part.view.model.object_graph)]
+    if not graphs:
+        return None
+    counting = [part for part in parts if part.view.find(_SAVE_COUNTER)]
+    for part in parts:
+        # TensorFlow gives every checkpoint that it saves a counter, and one is enough.
+        left_out = {GRAPH_KEY} if part in counting[-1:] else {GRAPH_KEY, _SAVE_COUNTER}
+        part.records[:] = [record for record in part.records if record.name not in left_out]
+    if len(counting) > 1:
+        last = counting[-1].view.reader.location.prefix
+        transaction.notes.append(f"several sources have a save_counter; that of {last!r} is kept")
+    if transaction.location.is_tensorflow:
+        return editing.join(graphs)
+    note = f"the object graph is left out, since {transaction.format} has no use for it"
+    transaction.notes.append(note)
+    return None
+
+
+def _check(parts: list[_Source], partial: bool) -> None:
+    contents: Contents[None] = Contents()
     owners: dict[str, str] = {}
-    for reader, listed in parts:
-        damage, path = Damage(), reader.location.prefix
-        reader.arrays.admit(listed, damage, partial=True)
-        for record in listed:
-            key, owner = records.encode_name(record.name), owners.setdefault(record.name, path)
-            for piece in record.pieces:
-                placed = key, record.type, record.shape, _extent(record, piece)
+    for view, records in parts:
+        damage, path = Damage(), view.reader.location.prefix
+        view.reader.admit([entry for record in records for entry in record.entries], damage)
+        for record in records:
+            key, owner = encode_name(record.name), owners.setdefault(record.name, path)
+            for entry in record.entries:
+                placed = key, record.type, record.shape, extent_in(record, entry)
                 try:
                     contents.check_new(*placed)
                 except ValueError as error:
                     raise ValueError(f"{owner} and {path} conflict: {error}") from None
                 contents.add(*placed, None)
-        reader.arrays.raise_for(damage)
+        view.reader.raise_for(damage)
     contents.check_complete(partial)
 
 
-def _link(part: Part, staging: Staging, index: Index, shards: list[str], meter: Meter) -> None:
-    reader, listed = part
-    used = sorted({piece.shard_id for record in listed for piece in record.pieces})
-    new_ids = {old: len(shards) + number for number, old in enumerate(used)}
-    shards += [f"linked-{new}" for new in new_ids.values()]
+def _link(part: _Source, transaction: Transaction) -> None:
+    reader = part.view.reader
+    used = sorted({entry.shard_id for record in part.records for entry in record.entries})
+    names = {old: new_file_name() for old in used}
 
     def link(old: int) -> None:
-        name = reader.catalog.shard_name(old)
-        staging.folder.link(reader.files.folder, name, shards[new_ids[old]], staging.durable)
-        meter.advance(reader.files.get(name).size)
+        shard = reader.shard(old)
+        transaction.folder.link(shard.files.folder, shard.name, names[old], transaction.durable)
+        transaction.meter.advance(shard.file.size)
 
-    work.run((bind(link, old) for old in used), min(reader.threads, 4))
-    # Files were linked by name, and the names must still have been this version's.
-    reader.files.check_current()
-    for record in listed:
-        for piece in record.pieces:
-            place = new_ids[piece.shard_id], piece.offset, piece.size, piece.crc32c or 0
-            key = records.encode_name(record.name)
-            index.put(key, record.type, record.shape, _extent(record, piece), place)
-
-
-def _rewrite(part: Part, staging: Staging, index: Index, shards: list[str], meter: Meter) -> None:
-    """V1 and big-endian values are not stored as the result needs them."""
-    reader, listed = part
-    with closing(Shards(staging.folder, f"new-{len(shards)}", durable=staging.durable)) as output:
-        for record in listed:
-            for piece in record.pieces:
-                written = output.add(reader.arrays.stream(piece), meter)
-                key, place = records.encode_name(record.name), (len(shards), *written[1:])
-                index.put(key, record.type, record.shape, _extent(record, piece), place)
-        shards += output.finish()
+    work.run((bind(link, old) for old in used), min(reader.threads, _MOST_COPIES))
+    # The files were linked by name, so the names must still have been this version's.
+    reader.check_current()
+    new_ids = {old: transaction.adopt(name) for old, name in names.items()}
+    for record in part.records:
+        spec = Spec(record.name, record.type, record.shape)
+        for entry in record.entries:
+            place = new_ids[entry.shard_id], entry.offset, entry.size, entry.crc32c or 0
+            transaction.add_entry(spec, extent_in(record, entry), place)
 
 
-def _delete(reader: Reader) -> None:
-    """Remove a source, unless it has been overwritten meanwhile."""
-    location = reader.location
-    with location.folder.lock(filenames.lock(location.stem)):
-        if not reader.files.is_current():
-            return
-        if location.format == "v2":
-            remove_v2(location.folder, location.stem, durable=False)
-        for name in location.files:
-            location.folder.remove(name)
+def _rewrite(part: _Source, transaction: Transaction) -> None:
+    for record in part.records:
+        for entry in record.entries:
+            stream = part.view.reader.stream(entry)
+            transaction.put(record.name, stream, record.shape, extent_in(record, entry))

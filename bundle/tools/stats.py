@@ -1,21 +1,23 @@
 """Summaries of each tensor's values, to spot a layer that has diverged."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import frexp, ldexp, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bundle.format.stream import Stream
-from bundle.globs import Globs, Matcher
+from bundle.dtypes import DataType
+from bundle.globs import Globs
+from bundle.reading.opening import Opener
+from bundle.reading.view import Choice
 from bundle.storage.paths import PathLike, StorageOptions
-from bundle.tools.sources import open_source
+from bundle.tensor.stream import Scratch, Stream
+from bundle.tensor.sweep import Sweeper
 from bundle.work import Meter, Progress
 
 _BINS = 16
-_STEP = 1 << 17
 
 
 @dataclass
@@ -42,68 +44,119 @@ def stats(
     path: PathLike,
     *,
     include: Globs = (),
+    exclude: Globs = (),
+    strip_optimizer: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> dict[str, Stats]:
-    """Summarise each numeric tensor, or those whose names match the globs in `include`."""
-    matcher = Matcher(include)
-    with open_source(path, storage_options, threads) as source:
-        records = [r for r in source.records() if r.type.width and matcher.admits(r.name)]
+    """Summarise each numeric tensor, or those that the options choose."""
+    choice = Choice(include, exclude, strip_optimizer)
+    with Opener(storage_options, choice, threads=threads).held(path) as view:
+        records = [record for record in view.scan() if record.type.width]
         meter = Meter(progress, lambda: 2 * sum(record.nbytes for record in records))
-        pairs = zip(records, source.streams(records), strict=True)
-        result = {record.name: _summarise(stream, meter) for record, stream in pairs}
+        sweeper = Sweeper(threads)
+        result = {
+            view.name_of(record.name): summarise(stream, sweeper, meter)
+            for record, stream in view.reader.streams(records)
+        }
         meter.finish()
     return result
 
 
-def _parts(stream: Stream, meter: Meter) -> Iterator[NDArray[Any]]:
-    """The values in a real type that numpy computes with; integers stay exact."""
-    for chunk in stream.chunks():
-        for start in range(0, len(chunk), _STEP):
-            part = chunk[start : start + _STEP]
-            meter.advance(part.nbytes)
-            if stream.type.kind == "complex":
-                yield np.abs(part.astype(np.complex128))
-            elif stream.type.kind == "float":
-                yield part.astype(np.float64)
-            else:
-                yield part if part.itemsize == 8 else part.astype(np.int64)
+class _Range(NamedTuple):
+    """What the first pass finds in one step."""
+
+    nan: int
+    inf: int
+    zero: int
+    extremes: list[Any]
 
 
-def _finite(part: NDArray[Any]) -> NDArray[Any]:
-    good = np.isfinite(part)
-    return part if good.all() else part[good]
+class _Spread(NamedTuple):
+    """What the second pass finds in one step. `squares` are the squared deviations, summed."""
+
+    size: int
+    mean: float
+    squares: float
+    histogram: NDArray[Any]
 
 
-@np.errstate(all="ignore")
-def _summarise(stream: Stream, meter: Meter) -> Stats:
-    """Two passes, because the bins depend on the range."""
-    result = Stats(stream.type.name, stream.shape)
-    extremes = []
-    for part in _parts(stream, meter):
-        finite = _finite(part)
-        nan = int(np.count_nonzero(np.isnan(part))) if finite is not part else 0
-        result.nan += nan
-        result.inf += len(part) - len(finite) - nan
-        result.zero += len(part) - int(np.count_nonzero(part))
-        extremes += [finite.min().item(), finite.max().item()] if len(finite) else []
-    if not extremes:
+def summarise(stream: Stream, sweeper: Sweeper, meter: Meter) -> Stats:
+    """One tensor. It takes two passes, because the bins depend on the range."""
+    result, type = Stats(stream.type.name, stream.shape), stream.type
+    ranges: list[_Range] = []
+    sweeper.sweep([stream], partial(_range_of, type), ranges.append, meter)
+    result.nan, result.inf = sum(r.nan for r in ranges), sum(r.inf for r in ranges)
+    result.zero = sum(r.zero for r in ranges)
+    if not (extremes := [value for r in ranges for value in r.extremes]):
         return result
-    result.min, result.max = min(extremes), max(extremes)
-    # Scaling by a power of two is exact, and keeps the squares of huge values finite.
-    exponent = frexp(max(abs(result.min), abs(result.max)))[1]
-    low, high = ldexp(result.min, -exponent), ldexp(result.max, -exponent)
-    histogram = np.zeros(_BINS, np.int64)
-    count, mean, squares = 0, 0.0, 0.0
-    for part in _parts(stream, meter):
-        if len(values := np.ldexp(_finite(part).astype(np.float64, copy=False), -exponent)):
-            bins = ((values - low) * (_BINS / (high - low or 1))).astype(np.intp)
-            histogram += np.bincount(bins.clip(0, _BINS - 1), minlength=_BINS)
-            shift = float(values.mean()) - mean
-            before, count = count, count + len(values)
-            mean += shift * len(values) / count
-            squares += len(values) * (float(values.var()) + shift**2 * before / count)
-    result.mean, result.std = ldexp(mean, exponent), ldexp(sqrt(squares / count), exponent)
-    result.histogram = tuple(histogram.tolist())
+    result.min, result.max = low, high = min(extremes), max(extremes)
+    # Integers are measured from the least of them, since floats cannot tell large ones apart.
+    origin = low if isinstance(low, int) else 0
+    # Wide floats are scaled by a power of two. That is exact, and keeps their squares finite.
+    exponent = (
+        frexp(max(abs(low), abs(high)))[1] if type.width >= 8 and not isinstance(low, int) else 0
+    )
+    limits = ldexp(low - origin, -exponent), ldexp(high - origin, -exponent)
+    spreads: list[_Spread] = []
+    is_finite = not (result.nan or result.inf)
+    measure = partial(_spread_of, type, is_finite, origin, exponent, limits)
+    sweeper.sweep([stream], measure, spreads.append, meter)
+    size = sum(step.size for step in spreads)
+    mean = sum(step.size * step.mean for step in spreads) / size
+    squares = sum(step.squares + step.size * (step.mean - mean) ** 2 for step in spreads)
+    result.mean, result.std = origin + ldexp(mean, exponent), ldexp(sqrt(squares / size), exponent)
+    result.histogram = tuple(np.sum([step.histogram for step in spreads], axis=0).tolist())
     return result
+
+
+def real_values(type: DataType, scratch: Scratch, values: NDArray[Any]) -> NDArray[Any]:
+    """Values in the narrowest real type that holds them exactly and that numpy is fast in."""
+    if type.kind == "complex":
+        magnitudes: NDArray[Any] = np.abs(scratch.cast(values, np.complex128))
+        return magnitudes
+    if type.kind == "float":
+        return values if type.width >= 4 else scratch.cast(values, np.float32)
+    return values if type.width == 8 else scratch.cast(values, np.int64)
+
+
+def _range_of(type: DataType, scratch: Scratch, values: NDArray[Any]) -> _Range:
+    with np.errstate(all="ignore"):
+        values = real_values(type, scratch, values)
+        zero = int(np.count_nonzero(np.equal(values, 0, out=scratch.array(bool, len(values)))))
+        extremes = [values.min().item(), values.max().item()]
+        if np.isfinite(np.array(extremes, float)).all():
+            return _Range(0, 0, zero, extremes)
+        nan, finite = int(np.count_nonzero(np.isnan(values))), values[np.isfinite(values)]
+    extremes = [finite.min().item(), finite.max().item()] if len(finite) else []
+    return _Range(nan, len(values) - len(finite) - nan, zero, extremes)
+
+
+def _spread_of(
+    type: DataType,
+    is_finite: bool,
+    origin: int,
+    exponent: int,
+    limits: tuple[float, float],
+    scratch: Scratch,
+    values: NDArray[Any],
+) -> _Spread:
+    with np.errstate(all="ignore"):
+        values = real_values(type, scratch, values)
+        if not is_finite:
+            values = values[np.isfinite(values)]
+        if not (size := len(values)):
+            return _Spread(0, 0.0, 0.0, np.zeros(_BINS, np.intp))
+        if values.dtype.kind != "f":
+            values = (values - values.dtype.type(origin)).view(np.uint64)
+        wide, work = scratch.array(np.float64, size), scratch.array(np.float64, size)
+        wide[:] = np.ldexp(values, -exponent, out=work) if exponent else values
+        low, high = limits
+        np.subtract(wide, low, out=work)
+        work *= _BINS / (high - low or 1)
+        histogram = np.bincount(scratch.cast(work, np.intp), minlength=_BINS + 1)
+        histogram[_BINS - 1] += histogram[_BINS:].sum()  # The greatest value closes the last bin.
+        mean = float(wide.mean())
+        wide -= mean
+        return _Spread(size, mean, float(np.einsum("i,i->", wide, wide)), histogram[:_BINS])

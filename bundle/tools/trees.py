@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from bundle.errors import UnsupportedError
+from bundle.globs import Globs
 from bundle.graph import editing, paths
 from bundle.graph.objects import MAX_DEPTH
 from bundle.graph.paths import GRAPH_KEY, Path
 from bundle.reading.checkpoint import load_from
-from bundle.reading.reader import Reader, with_one_version
+from bundle.reading.opening import Opener
+from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.work import Progress
 from bundle.writing.writer import save
-
-_SAVE_COUNTER = "save_counter"
 
 
 def save_tree(
@@ -39,9 +39,9 @@ def save_tree(
     if top is None:
         raise TypeError(f"a tree must be a dict, a list or a tuple, not {type(tree).__name__}")
     if save_counter is not None and save_counter is not False:
-        if _SAVE_COUNTER in top:
+        if paths.SAVE_COUNTER in top:
             raise ValueError("save_counter is given twice: in the tree and as an option")
-        top[_SAVE_COUNTER] = np.int64(save_counter)
+        top[paths.SAVE_COUNTER] = np.int64(save_counter)
     objects: list[tuple[Path, bool]] = []
     tensors: dict[str, Any] = {}
     queue: deque[tuple[Path, Any]] = deque([((), top)])
@@ -83,6 +83,9 @@ def _branches(path: Path, value: Any) -> dict[str, Any] | None:
 def load_tree(
     path: PathLike,
     *,
+    include: Globs = (),
+    exclude: Globs = (),
+    strip_optimizer: bool = False,
     verify: bool = True,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -94,16 +97,17 @@ def load_tree(
     `w/Adam` does `w`, the rest of it stays one key beside the shorter name.
     """
 
-    def job(reader: Reader) -> Any:
-        arrays = load_from(reader, None, progress)
+    def job(view: View) -> Any:
+        arrays = load_from(view, None, progress)
         arrays.pop(GRAPH_KEY, None)
-        return _nest({name: (_path_of(name, reader), array) for name, array in arrays.items()})
+        return _nest({name: (_path_of(name, view), array) for name, array in arrays.items()})
 
-    return with_one_version(path, storage_options, job, verify=verify, threads=threads)
+    choice = Choice(include, exclude, strip_optimizer)
+    return Opener(storage_options, choice, verify, threads=threads).run(path, job)
 
 
-def _path_of(name: str, reader: Reader) -> Path:
-    role, spelled = reader.roles.get(name), paths.split_key(name)
+def _path_of(name: str, view: View) -> Path:
+    role, spelled = view.model.roles.get(name), paths.split_key(name)
     path = role.path if role else spelled[0] if spelled else tuple(name.split("/"))
     if len(path) > MAX_DEPTH:
         raise UnsupportedError(f"a name has more than {MAX_DEPTH} parts", tensors=[name])
@@ -121,7 +125,7 @@ def _nest(leaves: dict[str, tuple[Path, Any]]) -> Any:
                 containers.append((parent, path[depth]))
             parent = parent.setdefault(path[depth], {})
             depth += 1
-        key = "/".join(path[depth:]) or name
+        key = "/".join(path[depth:]) if path else name
         while key in parent:
             key = name if key != name and name not in parent else key + "_"
         parent[key] = array

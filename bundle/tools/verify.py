@@ -10,11 +10,14 @@ from typing import Self
 import numpy as np
 
 from bundle.errors import DAMAGE, BundleError, CheckpointNotFoundError, CorruptError
-from bundle.format.records import Record
+from bundle.formats.base import ignore
+from bundle.formats.damage import Damage
 from bundle.graph.paths import GRAPH_KEY
-from bundle.reading.damage import Damage
-from bundle.reading.reader import Reader, with_one_version
+from bundle.reading.opening import Opener
+from bundle.reading.reader import Reader
+from bundle.reading.view import View
 from bundle.storage.paths import PathLike, StorageOptions
+from bundle.tensor.records import Record
 from bundle.tools import checks
 from bundle.work import Meter, Progress
 
@@ -72,27 +75,33 @@ def verify(
     """
 
     def check_values(reader: Reader, records: Iterator[Record], damage: Damage) -> None:
-        def listed() -> Iterator[Record]:
-            return reader.catalog.scan(on_damage=lambda error: None)
-
-        def floats() -> Iterator[Record]:
-            return (
-                (r for r in listed() if r.type.kind in ("float", "complex")) if finite else iter(())
+        def total() -> int:
+            return sum(
+                r.nbytes * (2 if finite and _is_inexact(r) else 1) for r in reader.scan(ignore)
             )
 
-        meter = Meter(progress, lambda: sum(r.nbytes for rs in (listed(), floats()) for r in rs))
-        reader.arrays.check(records, damage, meter)
-        for record, stream in reader.arrays.streams(floats()):
-            with suppress(*DAMAGE):  # It has been noted.
-                if count := sum(np.count_nonzero(~np.isfinite(c)) for c in stream.chunks()):
-                    size = prod(record.shape)
-                    reason = f"{record.name!r} has NaN or infinity in {count:,} of {size:,} values"
-                    error = CorruptError(reason, kind="non-finite")
-                    damage.add(error.at(reader.location.prefix, record.name))
-            meter.advance(record.nbytes)
+        meter = Meter(progress, total)
+        reader.check(records, damage, meter)
+        if finite:
+            _check_finite(reader, damage, meter)
         meter.finish()
 
     return examine(path, storage_options, check_values, threads)
+
+
+def _is_inexact(record: Record) -> bool:
+    return record.type.kind in ("float", "complex")
+
+
+def _check_finite(reader: Reader, damage: Damage, meter: Meter) -> None:
+    for record, stream in reader.streams(filter(_is_inexact, reader.scan(ignore))):
+        with suppress(*DAMAGE):  # It has been noted.
+            if count := sum(np.count_nonzero(~np.isfinite(chunk)) for chunk in stream.chunks()):
+                size = prod(record.shape)
+                reason = f"{record.name!r} has NaN or infinity in {count:,} of {size:,} values"
+                error = CorruptError(reason, kind="non-finite")
+                damage.add(error.at(reader.location.prefix, record.name))
+        meter.advance(record.nbytes)
 
 
 def examine(
@@ -100,7 +109,7 @@ def examine(
 ) -> Report:
     """`verify`, with the reading of the values left to the caller."""
     try:
-        return with_one_version(path, options, partial(_examine, check_values), threads=threads)
+        return Opener(options, threads=threads).run(path, partial(_examine, check_values))
     except (*DAMAGE, CheckpointNotFoundError) as error:
         # Data files without their index are what is left of a checkpoint.
         if isinstance(error, CheckpointNotFoundError) and error.kind != "missing-file":
@@ -108,11 +117,12 @@ def examine(
         return Report(str(path), [Problem._of(error)])
 
 
-def _examine(check_values: CheckValues, reader: Reader) -> Report:
+def _examine(check_values: CheckValues, view: View) -> Report:
+    reader = view.reader
     report, damage = Report(reader.location.prefix), Damage()
 
     def counted() -> Iterator[Record]:
-        for record in reader.catalog.scan(damage.add):
+        for record in reader.scan(damage.add):
             report.num_tensors += 1
             report.nbytes += record.nbytes
             yield record
@@ -120,10 +130,13 @@ def _examine(check_values: CheckValues, reader: Reader) -> Report:
     reader.hold()
     check_values(reader, counted(), damage)
     is_listed = all(error.tensors for error in damage.errors)
-    errors = reader.arrays.pieces.explain(damage)
+    problems, warnings = reader.format_findings()
+    errors = reader.explain(damage)
     # What could not be read cannot be compared with a graph, and has its finding already.
     comparable = is_listed and not any(GRAPH_KEY in error.tensors for error in errors)
-    errors += checks.graph_problems(reader, comparable)
+    errors += [*problems, *checks.graph_problems(view, comparable)]
     report.problems = [Problem._of(error) for error in errors]
-    report.warnings = [Problem._of(error) for error in checks.harmless_findings(reader)]
+    report.warnings = [
+        Problem._of(error) for error in (*warnings, *checks.harmless_findings(reader))
+    ]
     return report

@@ -17,9 +17,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 
-from bundle.format import filenames
+from bundle.formats import filenames
 from bundle.storage.base import Folder, Sink
-from bundle.writing.staging import Staging
+from bundle.storage.staging import Staging
 
 WriteIndex = Callable[[Sink, int], None]
 """Writes the index for a given shard count."""
@@ -75,7 +75,7 @@ def _place(staging: Staging, names: dict[str, str], index: str) -> None:
     staging.publish({index: filenames.index(staging.stem)})
 
 
-def commit_v1(staging: Staging, staged: str) -> None:
+def commit_file(staging: Staging, staged: str) -> None:
     """Make one staged file the checkpoint at the staging's prefix."""
     with staging.exclusive():
         staging.publish({staged: staging.stem})

@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bundle import dtypes
+from bundle.codec import shapes
+from bundle.codec.variants import Variant
 from bundle.dtypes import DataType
-from bundle.format import records
-from bundle.format.stream import StoredTensor, StoredTensors, Stream
-from bundle.format.variants import Variant
+from bundle.tensor import records
+from bundle.tensor.stream import StoredTensor, StoredTensors, Stream
 
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+# From here on, float64 cannot hold every integer.
+_EXACT_INTEGERS = 2.0**53
 
 
 def parse_size(size: int | str) -> int:
@@ -39,7 +42,7 @@ def as_key(name: str | bytes) -> bytes:
         raise TypeError(f"a tensor's name must be a string, not {name!r}")
     if not key:
         raise ValueError("a tensor's name cannot be empty")
-    if key[0] == 0 and records.is_slice_key(key):
+    if key[0] == 0 and shapes.is_slice_key(key):
         raise ValueError(f"the name {name!r} has the form that is reserved for slices")
     return key
 
@@ -75,27 +78,48 @@ def as_stream(name: str, value: Any) -> Stream:
 
 
 def _as_array(name: str, value: Any) -> NDArray[Any]:
-    if hasattr(value, "mask") and np.ma.is_masked(value):
+    if _is_masked(value):
         raise TypeError(f"tensor {name!r} has masked values, which a checkpoint cannot mark")
     try:
         array = np.asarray(value)
         # numpy's own strings drop trailing NULs, and would turn numbers among them into text.
         if array.dtype.kind in "SU" and not hasattr(value, "dtype"):
             array = np.array(value, object)
-        # Integers that fit no one integer type would be rounded to floats.
-        elif (
-            isinstance(value, list | tuple) and array.dtype.kind == "f" and (array >= 2.0**63).any()
-        ):
-            objects = np.array(value, object)
-            array = objects if all(isinstance(item, int) for item in objects.flat) else array
+        elif isinstance(value, list | tuple) and array.dtype in (np.float64, np.complex128):
+            array = _unrounded(value, array)
     except (TypeError, ValueError, RuntimeError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"tensor {name!r} cannot be made an array: {error}") from error
     return array
 
 
+def _is_masked(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        may_hold_masks = any(
+            issubclass(k, list | tuple | np.ndarray) for k in set(map(type, value))
+        )
+        return may_hold_masks and any(map(_is_masked, value))
+    return hasattr(value, "mask") and bool(np.ma.is_masked(value))
+
+
+def _unrounded(value: list[Any] | tuple[Any, ...], floats: NDArray[Any]) -> NDArray[Any]:
+    """A list that numpy has made into floats, in a type that changes none of its integers."""
+    if not (np.abs(floats) >= _EXACT_INTEGERS).any():
+        return floats
+    items = np.array(value, object).ravel().tolist()
+    integers = [int(item) for item in items if isinstance(item, int | np.integer)]
+    if len(integers) == len(items):
+        for limits in np.iinfo(np.int64), np.iinfo(np.uint64):
+            if limits.min <= min(integers) and max(integers) <= limits.max:
+                return np.array(integers, limits.dtype).reshape(floats.shape)
+    elif all(float(integer) == integer for integer in integers):
+        return floats
+    raise TypeError("no one type holds all of its numbers exactly")
+
+
 def _as_objects(name: str, array: NDArray[Any]) -> tuple[DataType, NDArray[Any]]:
     """An object array of `bytes` or of `Variant`."""
+    array = array.copy()  # Strings are gone through twice, and must not change in between.
     items = array.ravel().tolist()
     kinds = set(map(type, items))
     if kinds == {Variant}:

@@ -30,8 +30,9 @@ from support.strategies import partitions
 
 import bundle
 from bundle import dtypes
-from bundle.format import boxes, v1
-from bundle.writing import outputs
+from bundle.formats.v1 import messages as v1
+from bundle.formats.v1 import output
+from bundle.tensor import boxes
 
 TYPES = [*FIXED_WIDTH, dtypes.STRING]
 SHAPES = {"matrix": (30, 7), "scalar": (), "none": (2, 0)}
@@ -66,7 +67,7 @@ def test_v2_bytes_of_every_type(tmp_path, type):
     assert same(tf_restore(tmp_path / "us/ckpt", "matrix", type.name), arrays["matrix"])
 
 
-@pytest.mark.parametrize("type", [t for t in TYPES if t.name in v1.VALUE_FIELDS], ids=by_name)
+@pytest.mark.parametrize("type", [t for t in TYPES if v1.holds(t)], ids=by_name)
 def test_v1_of_every_type(tmp_path, type):
     arrays = {name: random_array(type, shape) for name, shape in SHAPES.items()}
     if type.name in ("uint32", "uint64"):  # TensorFlow restores these, but does not write them.
@@ -129,7 +130,7 @@ def test_tensorflow_restores_what_we_shard_and_align(prefix, type):
 
 
 def test_tensorflow_restores_a_v1_tensor_that_we_cut(prefix, monkeypatch):
-    monkeypatch.setattr(outputs, "_V1_RECORD_LIMIT", 100)
+    monkeypatch.setattr(output, "_RECORD_LIMIT", 100)
     arrays = {"w": floats(9, 9), "half": floats(9, 9).astype("f2")}
     bundle.save(prefix, arrays, format="v1")
     assert len(bundle.open(prefix)["w"].pieces) == 5

@@ -5,7 +5,9 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from support.checkpoints import FIXTURES, contents_of, floats, same
+from support.oracle import tf_restore
 from tensorflow.python.distribute.sharded_variable import ShardedVariable
+from tensorflow.python.saved_model import registration
 
 import bundle
 
@@ -61,7 +63,7 @@ def test_stripped_checkpoints_restore(tmp_path, keras, optimizer):
     assert agree(fresh, original)
 
 
-def test_renamed_objects_restore_under_either_name(tmp_path):
+def test_renamed_objects_restore_under_their_new_name_only(tmp_path):
     original = model_with(OPTIMIZERS["slots"], trained=False)
     weight, optimizer = tf.Variable([1.0, 2.0]), original.optimizer
     optimizer.apply_gradients([(tf.ones(2), weight)])
@@ -69,15 +71,114 @@ def test_renamed_objects_restore_under_either_name(tmp_path):
     bundle.convert(
         tmp_path / "a", tmp_path / "b", rename={"^old/": "new/deep/", r"\bopt/": "adam/"}
     )
-    for place in (
-        lambda w, o: {"new": {"deep": {"w": w}}, "adam": o},
-        lambda w, o: {"old": {"w": w}, "opt": o},
-    ):
-        fresh, adam = tf.Variable([0.0, 0.0]), OPTIMIZERS["slots"]()
-        adam.apply_gradients([(tf.zeros(2), fresh)])
-        tf.train.Checkpoint(**place(fresh, adam)).read(str(tmp_path / "b")).assert_consumed()
-        assert same(fresh.numpy(), weight.numpy())
-        assert same(adam.get_slot(fresh, "m").numpy(), optimizer.get_slot(weight, "m").numpy())
+    fresh, adam, bystander = tf.Variable([0.0, 0.0]), OPTIMIZERS["slots"](), tf.Variable([0.0, 0.0])
+    adam.apply_gradients([(tf.zeros(2), fresh)])
+    tf.train.Checkpoint(new={"deep": {"w": fresh}}, adam=adam).read(
+        f"{tmp_path}/b"
+    ).assert_consumed()
+    assert same(fresh.numpy(), weight.numpy())
+    assert same(adam.get_slot(fresh, "m").numpy(), optimizer.get_slot(weight, "m").numpy())
+    tf.train.Checkpoint(old={"w": bystander}).read(f"{tmp_path}/b").expect_partial()
+    assert bystander.numpy().tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_layers_that_move_up_leave_room_for_a_new_first_layer(tmp_path, whole_model):
+    def stack(count):
+        dense = [tf_keras.layers.Dense(2, bias_initializer="random_normal") for _ in range(count)]
+        return tf_keras.Sequential([tf_keras.Input((2,)), *dense])
+
+    old, new = stack(2), stack(3)
+    (old.save if whole_model else old.save_weights)(tmp_path / "a")
+    first = new.layers[0].get_weights()
+    shift = [("weights-1", "weights-2"), ("weights-0", "weights-1")]
+    bundle.convert(tmp_path / "a", tmp_path / "b", rename=shift)
+    new.load_weights(tmp_path / "b").expect_partial()
+    assert all(map(same, new.get_weights(), [*first, *old.get_weights()]))
+
+
+class Stack(tf.Module):
+    def __init__(self, value):
+        self.parts = _Opaque([tf.Variable(value), tf.Variable(value + 1)])
+
+
+class _Opaque:
+    def __init__(self, variables):
+        self.variables = variables
+
+
+def save_stacks(trackables, file_prefix):
+    tensors = [
+        (f"{path}/part{number}", variable.read_value())
+        for path, stack in trackables.items()
+        for number, variable in enumerate(stack.parts.variables)
+    ]
+    names, values = zip(*tensors, strict=True)
+    tf.raw_ops.SaveV2(
+        prefix=file_prefix, tensor_names=names, shape_and_slices=[""] * len(names), tensors=values
+    )
+    return file_prefix
+
+
+def restore_stacks(trackables, merged_prefix):
+    for path, stack in trackables.items():
+        for number, variable in enumerate(stack.parts.variables):
+            variable.assign(
+                tf_restore(
+                    tf.constant(merged_prefix).numpy().decode(), f"{path}/part{number}", "float32"
+                )
+            )
+
+
+registration.register_checkpoint_saver(
+    name="stacks",
+    predicate=lambda item: isinstance(item, Stack),
+    save_fn=save_stacks,
+    restore_fn=restore_stacks,
+)
+
+
+@pytest.mark.parametrize(
+    "options", [{"exclude": "a/*"}, {"exclude": "a/part0"}, {"rename": {"^a/": "c/"}}]
+)
+def test_a_registered_saver_is_restored_whole_or_not_at_all(tmp_path, options):
+    tf.train.Checkpoint(a=Stack(1.0), b=Stack(3.0), w=tf.Variable(5.0)).write(f"{tmp_path}/full")
+    result = bundle.convert(tmp_path / "full", tmp_path / "out", **options)
+    root = tf.train.Checkpoint(a=Stack(0.0), b=Stack(0.0), w=tf.Variable(0.0))
+    root.read(f"{tmp_path}/out").expect_partial()
+    variables = [*root.a.parts.variables, *root.b.parts.variables, root.w]
+    assert [variable.numpy() for variable in variables] == [0, 1, 3, 4, 5]
+    assert bool(result.notes) == (options != {"exclude": "a/*"})
+
+
+def test_merged_object_checkpoints_restore(tmp_path):
+    first, second = model_with(OPTIMIZERS["slots"]), model_with(OPTIMIZERS["newer"])
+    paths = [
+        tf.train.Checkpoint(nets={name: net}).save(f"{tmp_path}/{name}/ckpt")
+        for name, net in (("first", first), ("second", second))
+    ]
+    with pytest.warns(UserWarning, match="save_counter"):
+        bundle.merge(paths, tmp_path / "both")
+    nets = {"first": model_with(OPTIMIZERS["slots"]), "second": model_with(OPTIMIZERS["newer"])}
+    tf.train.Checkpoint(nets=nets).restore(f"{tmp_path}/both").assert_consumed()
+    assert agree(nets["first"], first)
+    assert agree(nets["second"], second)
+    slots = (net.optimizer.get_slot(net.weights[0], "m").numpy() for net in (nets["first"], first))
+    assert same(*slots)
+
+
+def test_partitions_are_those_of_tensorflows_partitioner(tmp_path):
+    table = floats(10, 3)
+    bundle.save(tmp_path / "whole", {"table": table})
+    bundle.convert(tmp_path / "whole", tmp_path / "cut", partitions=4)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        partitioner = tf.compat.v1.fixed_size_partitioner(4)
+        parts = list(tf.compat.v1.get_variable("table", (10, 3), partitioner=partitioner))
+        tf.compat.v1.train.Saver().restore(session, f"{tmp_path}/cut")
+        restored = session.run(parts)
+    assert same(np.concatenate(restored), table)
+    with bundle.open(tmp_path / "cut") as checkpoint:
+        assert [piece.shape for piece in checkpoint["table"].pieces] == [p.shape for p in restored]
 
 
 def test_swapped_names_swap_the_values(tmp_path):

@@ -9,8 +9,8 @@ import numpy as np
 
 import bundle
 from bundle import dtypes
-from bundle.format import records, table, wire
-from bundle.format.checksum import crc32c, mask
+from bundle.codec import shapes, table, wire
+from bundle.codec.checksum import crc32c, mask
 from bundle.pb import checkpoint_pb2 as pb
 
 ROOT = Path(__file__).parents[2]
@@ -135,9 +135,9 @@ def header(num_shards=1, endianness=0, **version):
 def entry(data=b"", dtype=1, shape=(), slices=(), **fields):
     """An entry for `data`, with any field overridden."""
     fields = {"size": len(data), "crc32c": mask(crc32c(data)), **fields}
-    listed = map(records.encode_slice, slices)
+    listed = map(shapes.encode_slice, slices)
     message = pb.BundleEntryProto(
-        dtype=dtype, shape=records.encode_shape(shape), slices=listed, **fields
+        dtype=dtype, shape=shapes.encode_shape(shape), slices=listed, **fields
     )
     return message.SerializeToString()
 

@@ -1,0 +1,117 @@
+"""String tensors in a V2 shard.
+
+    varint length of each string, u32 masked CRC of the lengths, the strings end to end
+
+Checksums cover the lengths as fixed-width integers, which are not what is stored: the first covers
+those alone, and the entry's goes on over the stored first checksum and the strings.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+from bundle.codec import wire
+from bundle.codec.checksum import crc32c, mask
+from bundle.codec.span import WINDOW, Bytes, crc_of, fetch
+from bundle.errors import CorruptError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+ByteOrder = Literal["little", "big"]
+
+
+def _length_bytes(length: int, order: ByteOrder) -> bytes:
+    return length.to_bytes(4 if length < 1 << 32 else 8, order)
+
+
+def _lengths_crc(lengths: NDArray[np.uint64], crc: int, order: ByteOrder) -> int:
+    if lengths.max(initial=0) < 1 << 32:
+        return crc32c(lengths.astype("<u4" if order == "little" else ">u4").data, crc)
+    return crc32c(b"".join(_length_bytes(length, order) for length in lengths.tolist()), crc)
+
+
+def encode(chunks: Callable[[], Iterable[NDArray[Any]]], write: Callable[[bytes], object]) -> int:
+    """Write strings, going through them twice. Returns the entry's checksum."""
+    import numpy as np
+
+    from bundle.codec import varints
+
+    crc = 0
+    for chunk in chunks():
+        lengths = np.fromiter(map(len, chunk.tolist()), np.uint64, len(chunk))
+        crc = _lengths_crc(lengths, crc, "little")
+        write(varints.encode(lengths))
+    check = mask(crc).to_bytes(4, "little")
+    write(check)
+    crc = crc32c(check, crc)
+    for chunk in chunks():
+        for part in _joined(chunk.tolist()):
+            write(part)
+            crc = crc32c(part, crc)
+    return mask(crc)
+
+
+def _joined(items: list[bytes]) -> Iterator[bytes]:
+    """Join strings into writes of a bounded size."""
+    if len(items) < 2 or sum(map(len, items)) <= WINDOW:
+        yield b"".join(items)
+    else:
+        yield from _joined(items[: len(items) // 2])
+        yield from _joined(items[len(items) // 2 :])
+
+
+def _check_lengths(data: Bytes, count: int, order: ByteOrder) -> tuple[int, int]:
+    """Where the strings start, and the entry's checksum up to there."""
+    from bundle.codec import varints
+
+    # TensorFlow also reads a tensor without elements that lacks the checksum of its lengths.
+    if not count and not len(data):
+        return 0, 0
+    crc = total = end = 0
+    for lengths, end in varints.decode(data, count):  # noqa: B007
+        crc = _lengths_crc(lengths, crc, order)
+        total += int(lengths.sum(dtype=float))  # In floats, which cannot wrap around.
+    check = bytes(data[end : end + 4])
+    if check != mask(crc).to_bytes(4, order):
+        raise CorruptError("the checksum of its string lengths does not match", kind="checksum")
+    if end + 4 + total != len(data):
+        raise CorruptError(f"strings claim {total:,} bytes of {len(data) - end - 4:,}")
+    return end + 4, crc32c(check, crc)
+
+
+def checksum(data: Bytes, count: int, order: ByteOrder) -> int:
+    """The entry's checksum for stored strings, without making any of them."""
+    start, crc = _check_lengths(data, count, order)
+    return mask(crc_of(data[start:], crc))
+
+
+def decode(
+    data: Bytes, count: int, order: ByteOrder, step: int, check: Callable[[int], None]
+) -> Iterator[NDArray[Any]]:
+    """Stored strings in arrays of bounded size. `check` gets the entry's checksum at the end."""
+    import numpy as np
+
+    from bundle.codec import varints
+
+    position, crc = _check_lengths(data, count, order)
+    for lengths, _ in varints.decode(data, count, step):
+        ends = np.cumsum(lengths, dtype=np.int64)
+        for part in np.split(lengths, np.flatnonzero(np.diff(ends // WINDOW)) + 1):
+            size = int(part.sum())
+            text = bytes(fetch(data[position : position + size]))
+            position += size
+            crc = crc32c(text, crc)
+            yield np.fromiter(map(io.BytesIO(text).read, part.tolist()), object, len(part))
+    check(mask(crc))
+
+
+def decode_scalar(data: bytes, order: ByteOrder) -> tuple[bytes, int]:
+    """One stored string and its entry's checksum. Unlike `decode`, it needs no numpy."""
+    length, position = wire.decode_varint(data, 0)
+    if position + 4 + length != len(data):
+        raise CorruptError(f"a string claims {length:,} bytes of {len(data):,}")
+    return data[position + 4 :], mask(crc32c(data[position:], crc32c(_length_bytes(length, order))))

@@ -1,0 +1,142 @@
+"""From whatever path a person has to the files of one checkpoint."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from bundle.errors import CheckpointNotFoundError, CorruptError
+from bundle.finding.not_found import nothing_at, nothing_in
+from bundle.finding.recognising import (
+    MOST_STEPS,
+    at_prefix,
+    checkpoints_in,
+    head_of,
+    only,
+    other_format_at,
+    other_formats_in,
+    v2_at,
+    visible,
+)
+from bundle.finding.training import TrainingFolder
+from bundle.formats import filenames
+from bundle.formats.location import Location, graph_file_in, model_above
+from bundle.storage.base import Folder
+from bundle.storage.paths import PathLike, StorageOptions, resolve
+
+
+def locate(path: PathLike, options: StorageOptions = None) -> Location:
+    """The checkpoint that a path means."""
+    return locate_in(*resolve(path, options))
+
+
+def locate_each(paths: Iterable[PathLike], options: StorageOptions) -> list[Location]:
+    """The checkpoints that some paths mean, of which there must be at least one.
+
+    A shell expands `model-*` to every file of each checkpoint, so different paths to one
+    checkpoint count once. The very same path given twice is meant, and counts twice.
+    """
+    if isinstance(paths, str | bytes | os.PathLike):
+        raise TypeError(f"sources must be a list of paths, not the one path {paths!r}")
+    found = []
+    times_given: Counter[Hashable] = Counter()
+    times_counted: Counter[Hashable] = Counter()
+    for path in paths:
+        folder, name = resolve(path, options)
+        location, spelling = locate_in(folder, name), (folder.identity, name)
+        times_given[spelling] += 1
+        if times_given[spelling] > times_counted[location.identity]:
+            times_counted[location.identity] += 1
+            found.append(location)
+    if not found:
+        raise ValueError("at least one source is needed")
+    return found
+
+
+def locate_in(folder: Folder, name: str) -> Location:
+    """The checkpoint that a name in a folder means; the folder's own, for the empty name."""
+    if found := v2_at(folder, name):
+        return found
+    kind = folder.kind(name) if name else "folder"
+    if kind == "folder":
+        return _in_folder(folder.child(name) if name else folder)
+    if kind == "file":
+        return _by_file(folder, name)
+    if found := at_prefix(folder, name):
+        return found
+    # A web server has folders without saying so.
+    if not folder.local and _has_contents(folder.child(name)):
+        return _in_folder(folder.child(name))
+    raise nothing_at(folder, name)
+
+
+def _by_file(folder: Folder, name: str) -> Location:
+    if name in filenames.SAVED_MODELS:
+        return _variables_of(folder)
+    # A data file may begin with any bytes at all, so its name has to decide.
+    if not filenames.COMPANION.search(name) and (found := other_format_at(folder, name)):
+        return found
+    if found := at_prefix(folder, name):
+        return found
+    if name == filenames.STATE or b"checkpoint_path" in head_of(folder, name):
+        return _by_state_or_listing(TrainingFolder(folder, name), steps=0)
+    raise nothing_at(folder, name)
+
+
+def _variables_of(model: Folder) -> Location:
+    folder, stem = model.child(filenames.VARIABLES), filenames.VARIABLES
+    return (
+        at_prefix(folder, stem, vouched=True)
+        or only([found for found in checkpoints_in(folder) if stem in found.stem], folder.path)
+        or Location(folder, stem, "v2", ())
+    )
+
+
+def _has_contents(folder: Folder) -> bool:
+    usual = filenames.STATE, filenames.index(""), filenames.index(filenames.VARIABLES)
+    return any(map(folder.kind, (*usual, *filenames.SAVED_MODELS))) or bool(folder.list())
+
+
+def _in_folder(folder: Folder, steps: int = MOST_STEPS) -> Location:
+    if graph_file_in(folder):
+        return _variables_of(folder)
+    if model := model_above(folder):
+        return _variables_of(model[0])
+    return _by_state_or_listing(TrainingFolder(folder), steps)
+
+
+def _by_state_or_listing(training: TrainingFolder, steps: int) -> Location:
+    """`steps` is how many folders further down the search may go."""
+    folder, note = training.folder, ""
+    try:
+        if found := training.newest():
+            return found
+    except CorruptError as error:
+        if error.kind != "bad-state":
+            raise
+        note = f"{error.reason}, and "
+    # Where a folder cannot be listed, the empty prefix is the one name that can be guessed.
+    if found := only(checkpoints_in(folder), folder.path or ".", note) or v2_at(folder, ""):
+        return found
+    # An unpacked download is often a folder in a folder.
+    inner = [name for name, kind in visible(folder) if kind == "folder"]
+    if filenames.VARIABLES in inner:
+        inner = [filenames.VARIABLES]
+    found = _in_subfolder(folder.child(inner[0]), steps - 1) if len(inner) == 1 and steps else None
+    if found and found.is_tensorflow:
+        return found
+    nothing = nothing_in(folder, note)
+    # What is left of a TensorFlow checkpoint must not be passed over for another file.
+    if nothing.kind != "not-found":
+        raise nothing
+    if found := only(other_formats_in(folder), folder.path or ".", note) or found:
+        return found
+    raise nothing
+
+
+def _in_subfolder(folder: Folder, steps: int) -> Location | None:
+    try:
+        return _in_folder(folder, steps)
+    except CheckpointNotFoundError as error:
+        if error.kind != "not-found":
+            raise
+        return None

@@ -1,0 +1,56 @@
+"""Collecting damage, so that one pass finds all of it and one cause is one finding."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bundle.errors import DAMAGE, BundleError
+from bundle.tensor.records import Entry
+
+
+class Misread(Exception):
+    """An entry's values are not in their file as the index says.
+
+    Only the failure is recorded here. Finding its cause needs the whole file, so that happens
+    later, in `Format.explain`.
+    """
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+
+
+class Damage:
+    """What went wrong so far, on any thread."""
+
+    def __init__(self) -> None:
+        self.misreads: list[Entry] = []
+        self._errors: dict[tuple[str, str | None, str], BundleError] = {}
+        self._lock = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self.misreads or self._errors)
+
+    def add(self, error: BundleError) -> None:
+        """Note an error, or add its tensors to an earlier one that says the same."""
+        with self._lock:
+            key = error.kind, error.file, error.reason
+            if key not in self._errors:
+                self._errors[key] = type(error)(error.reason, kind=error.kind, file=error.file)
+            self._errors[key].tensors += error.tensors
+
+    @contextmanager
+    def catching(self, name: str, file: str) -> Iterator[None]:
+        """Note, instead of raising, what goes wrong with one tensor inside the block."""
+        try:
+            yield
+        except Misread as misread:
+            self.misreads.append(misread.entry)
+        except DAMAGE as error:
+            self.add(error.at(file, name))
+
+    @property
+    def errors(self) -> list[BundleError]:
+        """The errors whose cause is known."""
+        for error in self._errors.values():
+            error.tensors = sorted(set(error.tensors))
+        return list(self._errors.values())

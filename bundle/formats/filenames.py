@@ -1,0 +1,69 @@
+"""The names of a checkpoint's files. A stem is the last part of a prefix, and may be empty."""
+
+import re
+
+STATE = "checkpoint"
+SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
+KERAS_METADATA = "keras_metadata.pb"
+FINGERPRINT = "fingerprint.pb"
+MODEL_FILES = (*SAVED_MODELS, KERAS_METADATA, FINGERPRINT)
+VARIABLES = "variables"
+ASSETS = "assets"
+
+SHARD = re.compile(r"(?P<stem>.*)\.data-(?P<id>[0-9]{5,})-of-(?P<count>[0-9]{5,})", re.DOTALL)
+V1_SHARD = re.compile(r"(?P<stem>.*)-(?:[0-9]{5}|\?{5})-of-(?P<count>[0-9]{5})", re.DOTALL)
+COMPANION = re.compile(r"\.(?:index|meta|data(?:-[0-9?]+-of-[0-9?]+)?)$")
+"""The ending of a file that goes with a prefix."""
+
+LEFTOVER = re.compile(
+    r"(?P<stem>.*?)(?:\.staging-(?:[0-9a-f]{10}|lock)|_temp(?:_[0-9a-f]{32})?"
+    r"|(?:\.index|\.data-[0-9]+-of-[0-9]+)?\.tempstate[0-9]+)",
+    re.DOTALL,
+)
+"""What an unfinished save leaves, ours or TensorFlow's."""
+
+
+_STEP = re.compile(r"([0-9]+)[^0-9]*$")
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a file of this name would be taken for part of a checkpoint or of a SavedModel."""
+    is_one_of_several = V1_SHARD.fullmatch(name) and not name.endswith("-00000-of-00001")
+    return bool(is_one_of_several or name in ("", STATE, *MODEL_FILES) or COMPANION.search(name))
+
+
+def step_of(stem: str) -> int | None:
+    """The training step in a checkpoint's name: its last number, apart from shard numbers."""
+    match = _STEP.search(re.sub(r"(?:-[0-9?]{5}-of-[0-9]{5})?(?:\.(?:hdf5|h5))?$", "", stem))
+    return int(match[1]) if match else None
+
+
+def natural(name: str) -> list[str]:
+    """A sort key under which `layer_2` comes before `layer_10`."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split("([0-9]+)", name)]
+
+
+def index(stem: str) -> str:
+    """The name of a V2 index."""
+    return f"{stem}.index"
+
+
+def shard(stem: str, shard_id: int, count: int) -> str:
+    """The name of a V2 data file."""
+    return f"{stem}.data-{shard_id:05}-of-{count:05}"
+
+
+def v1_shard(stem: str, shard_id: int, count: int) -> str:
+    """The name of one of several V1 files."""
+    return f"{stem}-{shard_id:05}-of-{count:05}"
+
+
+def v1_pattern(stem: str, count: int) -> str:
+    """What TensorFlow calls a set of V1 files."""
+    return f"{stem}-?????-of-{count:05}"
+
+
+def shards_among(names: list[str], stem: str) -> dict[str, int]:
+    """The data files of one stem, each with the shard count in its name."""
+    matches = (SHARD.fullmatch(name) for name in names if name.startswith(stem))
+    return {match[0]: int(match["count"]) for match in matches if match and match["stem"] == stem}

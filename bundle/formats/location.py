@@ -1,0 +1,52 @@
+"""Where a checkpoint is, once it has been found."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+from bundle.formats import filenames
+from bundle.storage.base import Folder
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder, the checkpoint's name in it, and its format."""
+
+    folder: Folder
+    stem: str
+    format: str
+    files: tuple[str, ...]
+    """The files that list the tensors. There are none for a SavedModel without variables."""
+
+    @property
+    def prefix(self) -> str:
+        """The path that opens exactly this checkpoint."""
+        return self.folder.join(self.stem)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two spellings of one checkpoint's path."""
+        return self.folder.identity, self.stem
+
+    @property
+    def is_tensorflow(self) -> bool:
+        """Whether it is a checkpoint that TensorFlow restores from."""
+        return self.format in ("v1", "v2")
+
+    @cached_property
+    def graph_file(self) -> tuple[Folder, str] | None:
+        """The folder and the graph file of the SavedModel whose variables these are."""
+        is_variables = self.is_tensorflow and filenames.VARIABLES in self.stem
+        return model_above(self.folder) if is_variables else None
+
+
+def graph_file_in(folder: Folder) -> str | None:
+    """The name of a SavedModel's graph file in a folder, if it has one."""
+    return next((name for name in filenames.SAVED_MODELS if folder.kind(name) == "file"), None)
+
+
+def model_above(folder: Folder) -> tuple[Folder, str] | None:
+    """The folder and the graph file of the SavedModel that this is the `variables` folder of."""
+    above, name = folder.split() or (folder, "")
+    graph_file = graph_file_in(above) if name == filenames.VARIABLES else None
+    return (above, graph_file) if graph_file else None

@@ -1,0 +1,113 @@
+"""What a format must do in order to be written. Guards, staging and the commit are not its job."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from bundle.codec.checksum import combine, crc32c
+from bundle.dtypes import DataType
+from bundle.formats.contents import Contents
+from bundle.storage.base import Folder, Sink
+from bundle.tensor.boxes import Box, Shape
+from bundle.tensor.records import Spec
+from bundle.tensor.stream import Scratch, Stream
+from bundle.tensor.sweep import Sweeper
+from bundle.work import Meter
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+# From this size on, claiming the disk space first and copying on threads gain more than they cost.
+LARGE = 256 << 10
+
+
+class Settings(NamedTuple):
+    """How the files are to be written."""
+
+    durable: bool
+    threads: int = 1
+    max_shard_size: int | None = None
+    alignment: int = 1
+    metadata: Mapping[str, str] = {}
+
+
+class Staged(NamedTuple):
+    """Finished files in the staging folder: one file, or data files that still need an index."""
+
+    files: list[str]
+    write_index: Callable[[Sink, int], None] | None = None
+
+
+class Output(ABC, Generic[T]):
+    """A checkpoint under construction. `T` is what it needs in order to list an entry."""
+
+    takes_slices: ClassVar[bool] = False
+
+    def __init__(self, folder: Folder, settings: Settings, plan: Sequence[Spec]) -> None:
+        """Unless the format is V2, the tensors come exactly as the `plan` lists them."""
+        self.folder, self.settings = folder, settings
+        self._sweeper = Sweeper(settings.threads)
+
+    @staticmethod
+    def holds_type(type: DataType) -> bool:
+        """Whether the format can store a type."""
+        return True
+
+    @staticmethod
+    def holds_name(name: str, names: Collection[str]) -> bool:
+        """Whether the format can store a name, which is one of `names`."""
+        return True
+
+    @staticmethod
+    def order(plan: Sequence[Spec]) -> Sequence[Spec]:
+        """The order in which the tensors must come."""
+        return plan
+
+    def longest(self, type: DataType) -> int | None:
+        """The most elements that one entry should have, if tensors of this type are to be cut."""
+        return None
+
+    @abstractmethod
+    def put(self, key: bytes, stream: Stream, shape: Shape, extent: Box | None, meter: Meter) -> T:
+        """Write a whole tensor, or the slice at `extent` of a tensor of this shape."""
+
+    @abstractmethod
+    def finish(self, contents: Contents[T]) -> Staged:
+        """Complete the files."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of unfinished files."""
+
+    def copy(
+        self, stream: Stream, write: Callable[[memoryview], object], meter: Meter, checksum: bool
+    ) -> int:
+        """Write fixed-width values. Returns the CRC-32C of the written bytes, if it is asked for.
+
+        The caller's array may change at any moment. So each step is copied to a buffer of ours,
+        and it is the copy that is checksummed and written.
+        """
+        total = 0
+
+        def prepare(scratch: Scratch, values: NDArray[Any]) -> tuple[memoryview, int]:
+            data = (scratch.own(values) if checksum else values).view("u1").data
+            return data, crc32c(data) if checksum else 0
+
+        def use(prepared: tuple[memoryview, int]) -> None:
+            nonlocal total
+            data, crc = prepared
+            write(data)
+            total = combine(total, crc, len(data))
+
+        self._sweeper.sweep([stream], prepare, use, meter)
+        return total
+
+
+def has_utf8_form(name: str) -> bool:
+    """Whether a name is proper text, and holds no escaped bytes."""
+    return not re.search("[\ud800-\udfff]", name)

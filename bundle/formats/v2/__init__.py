@@ -1,0 +1,1 @@
+"""TensorFlow's current checkpoint format, the tensor bundle: an index, and data files."""

@@ -1,0 +1,140 @@
+"""From records to streams, which go through a tensor of any size in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from bundle.codec.checksum import combine, crc32c, mask
+from bundle.errors import DAMAGE, blame
+from bundle.reading.arrays import Arrays
+from bundle.tensor import boxes
+from bundle.tensor.boxes import NUMPY_RANK
+from bundle.tensor.records import Entry, Record, Sliced
+from bundle.tensor.stream import STEP_BYTES, Cursor, Fetch, Scratch, Stream, chunk_length
+from bundle.work import Meter
+
+# As Python objects, strings can take this many times their stored size.
+_STRING_GROWTH = 32
+
+
+def stream(arrays: Arrays, record: Record) -> Stream:
+    """A tensor, or one of its entries. Each stored byte is read once."""
+    if isinstance(record, Entry) and record.size and arrays.fetcher.is_direct(record):
+        return Stream.of_cursor(record.type, record.shape, partial(_RawCursor, arrays, record))
+
+    def chunks() -> Iterator[NDArray[Any]]:
+        with arrays.raising(record) as damage:
+            arrays.admit([record], damage)
+            if damage:
+                return
+            if isinstance(record, Sliced):
+                yield from _joined(arrays, record)
+            else:
+                yield from _decoded(arrays, record, chunk_length(record.type))
+
+    return Stream(record.type, record.shape, record.nbytes, chunks)
+
+
+def streams(
+    arrays: Arrays, records: Iterable[Record], budget: int
+) -> Iterator[tuple[Record, Stream]]:
+    """`stream` for each record. Small tensors are read ahead together, up to `budget` bytes."""
+    folder = arrays.fetcher.folder
+    largest = min(budget // 4, STEP_BYTES if folder.local else folder.request_size)
+    group: list[Record] = []
+    size = 0
+    for record in records:
+        nbytes = record.nbytes if record.type.width else _STRING_GROWTH * record.nbytes
+        is_large = nbytes > largest or len(record.shape) > NUMPY_RANK
+        if is_large or size + nbytes > budget or len(group) == arrays.batch_size:
+            yield from _read_ahead(arrays, group)
+            group, size = [], 0
+        if is_large:
+            yield record, stream(arrays, record)
+        else:
+            group.append(record)
+            size += nbytes
+    yield from _read_ahead(arrays, group)
+
+
+def _read_ahead(arrays: Arrays, records: list[Record]) -> Iterator[tuple[Record, Stream]]:
+    # The slices of one tensor share its name, and `load` needs a name for each array.
+    is_unique = len({record.name for record in records}) == len(records)
+    try:
+        loaded = arrays.load(records, Meter(), {}) if records and is_unique else None
+    except DAMAGE:
+        loaded = None  # Read them one at a time, so that the error comes with its own tensor.
+    for record in records:
+        if loaded is None:
+            yield record, stream(arrays, record)
+        else:
+            yield record, Stream.of_array(record.type, loaded.pop(record.name))
+
+
+class _RawCursor(Cursor):
+    """Reads a raw entry straight into the consumer's buffers, on the consumer's threads."""
+
+    def __init__(self, arrays: Arrays, entry: Entry) -> None:
+        super().__init__()
+        with arrays.raising(entry) as damage:
+            arrays.admit([entry], damage)
+        self._arrays, self._entry = arrays, entry
+        self._shard = arrays.fetcher.format.shard(entry.shard_id)
+        self._is_checked = arrays.fetcher.is_checked(entry)
+        self._position = 0
+        self._crcs: dict[int, tuple[int, int]] = {}
+        self.step_bytes = max(STEP_BYTES, arrays.fetcher.folder.request_size)
+
+    def claim(self, count: int) -> Fetch:
+        start = self._position
+        self._position += count * self._entry.type.width
+        return partial(self._fetch, start, count)
+
+    def _fetch(self, start: int, count: int, scratch: Scratch) -> NDArray[Any]:
+        buffer = scratch.array(self._entry.type.dtype, count)
+        data = buffer.view("u1").data
+        with self._shard.reading() as file:
+            file.read_into(self._entry.offset + start, data)
+        if self._is_checked:
+            self._crcs[start] = crc32c(data), len(data)
+        return buffer
+
+    def finish(self) -> None:
+        if not self._is_checked:
+            self._shard.check_unchanged()
+            return
+        crc = 0
+        for _, (part, size) in sorted(self._crcs.items()):
+            crc = combine(crc, part, size)
+        if mask(crc) != self._entry.crc32c:
+            with self._arrays.raising() as damage:
+                damage.misreads.append(self._entry)
+
+
+def _decoded(arrays: Arrays, entry: Entry, step: int) -> Iterator[NDArray[Any]]:
+    shard = arrays.fetcher.format.shard(entry.shard_id)
+    with blame(shard.path):
+        yield from arrays.fetcher.decode(entry, step)
+    if not arrays.fetcher.is_checked(entry):
+        shard.check_unchanged()
+
+
+def _joined(arrays: Arrays, record: Sliced) -> Iterator[NDArray[Any]]:
+    """Row-major order in the tensor is row-major order in each slice, so every slice can stream."""
+    if 0 in record.shape:
+        return
+    cursors: dict[Entry, Cursor] = {}
+    for box in boxes.cut(boxes.whole(record.shape), chunk_length(record.type)):
+        block = arrays.allocate(record, boxes.shape_of(box))
+        for entry in arrays.entries_in(record, box):
+            part = boxes.intersect(entry.extent, box) or ()
+            count = boxes.volume(part)
+            if entry not in cursors:
+                cursors[entry] = Cursor(_decoded(arrays, entry, count))
+            values = cursors[entry].take(count).reshape(boxes.shape_of(part))
+            block[boxes.as_index(part, box)] = values
+            if boxes.far_corner(part) == boxes.far_corner(entry.extent):
+                cursors.pop(entry).finish()
+        yield block.reshape(-1)

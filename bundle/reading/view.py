@@ -1,0 +1,137 @@
+"""Choosing tensors, and naming them. Every call that reads does it here."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from bundle.errors import DAMAGE, BundleError, some
+from bundle.formats.base import OnDamage, fail
+from bundle.globs import Globs, Matcher
+from bundle.graph import paths
+from bundle.reading.model import Model
+from bundle.reading.reader import Reader
+from bundle.tensor.records import Record, decode_name
+
+NAMINGS = ("key", "path", "variable")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The options that choose and name tensors. A glob is matched against the key and the name."""
+
+    include: Globs = ()
+    exclude: Globs = ()
+    strip_optimizer: bool = False
+    naming: str = "key"
+
+    def __post_init__(self) -> None:
+        if self.naming not in NAMINGS:
+            raise ValueError(f"names must be one of {some(NAMINGS)}, not {self.naming!r}")
+        # A generator could be gone through only once, and a job may have to start over.
+        for option in ("include", "exclude"):
+            object.__setattr__(self, option, tuple(Matcher(getattr(self, option)).globs))
+
+
+EVERYTHING = Choice()
+
+
+class View:
+    """The chosen tensors of an open checkpoint. Records keep their keys; see `name_of`."""
+
+    def __init__(self, reader: Reader, choice: Choice = EVERYTHING) -> None:
+        self.reader, self.model, self.choice = reader, Model(reader), choice
+        self._include, self._exclude = Matcher(choice.include), Matcher(choice.exclude)
+        self._is_everything = choice == EVERYTHING
+        self._keeps_keys = choice.naming == "key"
+        if not reader.location.files:
+            self.model.check_has_its_variables()
+
+    def close(self) -> None:
+        """Let go of the files."""
+        self.reader.close()
+
+    def wants(self, key: str) -> bool:
+        """Whether a tensor is chosen."""
+        names = key, self._plain_name(key)
+        if not self._include.admits(*names) or self._exclude.matches(*names):
+            return False
+        return not (self.choice.strip_optimizer and self.model.is_optimizer_state(key))
+
+    def _plain_name(self, key: str) -> str:
+        """A tensor's name under the chosen naming, whether or not another has it too."""
+        role = None if self._keeps_keys else self.model.roles.get(key)
+        if role and role.variable_name and self.choice.naming == "variable":
+            spelled = paths.split_key(key)
+            if not spelled or spelled[1] == paths.VARIABLE:
+                return role.variable_name
+        return self._path_name(key) if role else key
+
+    def _path_name(self, key: str) -> str:
+        path, spelled = self.model.roles[key].path, paths.split_key(key)
+        # An object other than a variable may have several tensors.
+        if spelled and spelled[1] != paths.VARIABLE:
+            path = (*path, spelled[1])
+        return "/".join(path) or key
+
+    @cached_property
+    def _names_by_key(self) -> dict[str, str]:
+        """Variables may share a name, as Keras's metrics do. Those go by their paths."""
+        names = {key: self._plain_name(key) for key in self.model.keys if self.wants(key)}
+        uses = Counter(names.values())
+        return {
+            key: self._path_name(key) if uses[name] > 1 and key in self.model.roles else name
+            for key, name in names.items()
+        }
+
+    @cached_property
+    def _keys_by_name(self) -> dict[str, str]:
+        return {name: key for key, name in self._names_by_key.items()}
+
+    def name_of(self, key: str) -> str:
+        """The name under which a chosen tensor appears."""
+        return key if self._keeps_keys else self._names_by_key[key]
+
+    def scan(self, on_damage: OnDamage = fail) -> Iterator[Record]:
+        """The chosen tensors in the order of their keys. Damage to others is passed over."""
+        if self._is_everything:
+            return self.reader.scan(on_damage)
+
+        def pass_on(error: BundleError) -> None:
+            if not error.tensors or any(map(self.wants, error.tensors)):
+                on_damage(error)
+
+        return (record for record in self.reader.scan(pass_on) if self.wants(record.name))
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The names of the chosen tensors, in that order."""
+        if self._is_everything:
+            return list(self.reader.list_keys())
+        return [self.name_of(key) for key in self.reader.list_keys() if self.wants(key)]
+
+    def find(self, name: object) -> Record | None:
+        """The record of a chosen tensor, if there is one of that name."""
+        if isinstance(name, bytes):
+            name = decode_name(name)
+        if not isinstance(name, str):
+            return None
+        key = name if self._keeps_keys else self._keys_by_name.get(name)
+        if key is None or not (self._is_everything or self.wants(key)):
+            return None
+        return self.reader.find(key)
+
+    def record(self, name: object) -> Record:
+        """The record of a chosen tensor, or a KeyError that offers near matches."""
+        if record := self.find(name):
+            return record
+        from bundle.reading.suggest import near_matches
+
+        try:
+            roles = self.model.roles.items()
+            variables = {r.variable_name or "": self.name_of(k) for k, r in roles if self.wants(k)}
+        except DAMAGE:
+            variables = {}
+        near = near_matches(str(name), sorted(self.names), variables)
+        hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        raise KeyError(f"{self.reader.location.prefix} has no tensor {name!r}.{hint}")

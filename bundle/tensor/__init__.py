@@ -1,0 +1,1 @@
+"""Tensors in any format: records, boxes, selections and streams."""

@@ -1,0 +1,201 @@
+"""A tensor in motion: what every reader offers and every writer takes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bundle.dtypes import DataType
+from bundle.tensor import boxes
+from bundle.tensor.boxes import Shape
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import DTypeLike, NDArray
+
+
+Fetch = Callable[["Scratch"], "NDArray[Any]"]
+"""Gives values that were claimed from a cursor. They may lie in the scratch memory."""
+
+_CHUNK_BYTES = 4 << 20
+
+STEP_BYTES = 1 << 20
+"""How much a thread works on at a time, so that it stays in that core's cache."""
+
+
+class Stream(NamedTuple):
+    """A tensor whose values come in row-major order, in flat contiguous arrays of `type.dtype`.
+
+    `chunks` may be called again to start over. Checksums are compared as the values go by, so
+    what was made of them can be trusted only once the iteration has ended without an error.
+    """
+
+    type: DataType
+    shape: Shape
+    nbytes: int
+    chunks: Callable[[], Iterable[NDArray[Any]]]
+    own_cursor: Callable[[], Cursor] | None = None
+
+    def cursor(self) -> Cursor:
+        """A new pass over the values, in amounts of the consumer's choosing."""
+        return self.own_cursor() if self.own_cursor else Cursor(self.chunks())
+
+    @classmethod
+    def of_cursor(cls, type: DataType, shape: Shape, start: Callable[[], Cursor]) -> Stream:
+        """Stream fixed-width values from cursors that can fetch on several threads."""
+
+        def chunks() -> Iterator[NDArray[Any]]:
+            cursor = start()
+            for count in steps(prod(shape), chunk_length(type)):
+                yield cursor.claim(count)(Scratch())
+            cursor.finish()
+
+        return cls(type, shape, prod(shape) * type.width, chunks, start)
+
+    @classmethod
+    def of_array(cls, type: DataType, array: NDArray[Any]) -> Stream:
+        """Stream an array from where it is. Only odd layouts are copied, a chunk at a time."""
+        if type.width and array.dtype is type.dtype and array.flags.c_contiguous:
+            return cls(type, array.shape, array.nbytes, [array.ravel()].copy)
+        return cls(type, array.shape, array.nbytes, partial(_converted, type, array))
+
+
+def _converted(type: DataType, array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    for box in boxes.cut(boxes.whole(array.shape), STEP_BYTES // type.footprint):
+        yield array[boxes.as_index(box)].astype(type.dtype, "C", copy=False).ravel()
+
+
+class StoredTensor(ABC):
+    """A tensor of an open checkpoint, as a writer sees it."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _stream(self) -> Stream: ...
+
+
+class StoredTensors(ABC):
+    """An open checkpoint, as a writer sees it: faster to go through than its tensors singly."""
+
+    @abstractmethod
+    def _streams(self) -> Iterator[tuple[str, Stream]]: ...
+
+
+def chunk_length(type: DataType) -> int:
+    """The number of elements to move at a time."""
+    return _CHUNK_BYTES // type.footprint
+
+
+def steps(total: int, step: int) -> Iterator[int]:
+    """The lengths of the steps that cover `total` elements."""
+    return (min(step, total - start) for start in range(0, total, step))
+
+
+class Scratch:
+    """Memory for one step of work, which the next step uses again."""
+
+    def __init__(self) -> None:
+        self._blocks: list[NDArray[np.uint8]] = []
+        self.in_use = 0
+        """How many arrays are handed out. Lowering it takes the latest ones back."""
+
+    def array(self, dtype: DTypeLike, count: int) -> NDArray[Any]:
+        """A flat array with arbitrary values."""
+        import numpy as np
+
+        size = count * np.dtype(dtype).itemsize
+        if self.in_use == len(self._blocks):
+            self._blocks.append(np.empty(size, np.uint8))
+        elif len(self._blocks[self.in_use]) < size:
+            self._blocks[self.in_use] = np.empty(size, np.uint8)
+        self.in_use += 1
+        return self._blocks[self.in_use - 1][:size].view(dtype)
+
+    def cast(self, values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+        """Flat values in another type; or themselves, if they have it already."""
+        if values.dtype == dtype:
+            return values
+        result = self.array(dtype, len(values))
+        result[:] = values
+        return result
+
+    def own(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Flat values in this memory, where nobody else can change them."""
+        if any(values.base is block for block in self._blocks):
+            return values
+        result = self.array(values.dtype, len(values))
+        result[:] = values
+        return result
+
+
+class Cursor:
+    """Takes values from chunks in amounts of the consumer's choosing.
+
+    A subclass that can get at its values in any order overrides `claim` and `finish`.
+    """
+
+    step_bytes = STEP_BYTES
+    """How much is best claimed at a time."""
+
+    def __init__(self, chunks: Iterable[NDArray[Any]] = ()) -> None:
+        self._chunks = iter(chunks)
+        self._rest: NDArray[Any] | None = None
+
+    def _parts(self, count: int) -> Iterator[NDArray[Any]]:
+        """The next `count` values, without copying them."""
+        while count:
+            chunk = next(self._chunks) if self._rest is None else self._rest
+            self._rest = chunk[count:] if len(chunk) > count else None
+            part = chunk[:count]
+            count -= len(part)
+            yield part
+
+    def take(self, count: int) -> NDArray[Any]:
+        """The next `count` values, which must be at least one, as one array."""
+        import numpy as np
+
+        parts = list(self._parts(count))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def claim(self, count: int) -> Fetch:
+        """Reserve the next `count` values. Claims are made in order, and fetched on any thread."""
+        values = self.take(count)
+        return lambda scratch: values
+
+    def finish(self) -> None:
+        """Compare the checksums, once all that was claimed has been fetched."""
+        for _ in self._chunks:
+            pass
+
+
+class Section(Cursor):
+    """The next stretch of another cursor's values. That cursor's owner finishes it."""
+
+    def __init__(self, whole: Cursor) -> None:
+        super().__init__()
+        self._whole, self.step_bytes = whole, whole.step_bytes
+
+    def claim(self, count: int) -> Fetch:
+        return self._whole.claim(count)
+
+
+class Computed(Cursor):
+    """Values that a function makes, step by step, from those of other streams of one shape."""
+
+    def __init__(
+        self, sources: Sequence[Stream], compute: Callable[[Scratch, list[Fetch]], NDArray[Any]]
+    ) -> None:
+        super().__init__()
+        self._sources, self._compute = [source.cursor() for source in sources], compute
+        self.step_bytes = max(source.step_bytes for source in self._sources)
+
+    def claim(self, count: int) -> Fetch:
+        fetches = [source.claim(count) for source in self._sources]
+        return lambda scratch: self._compute(scratch, fetches)
+
+    def finish(self) -> None:
+        for source in self._sources:
+            source.finish()

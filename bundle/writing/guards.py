@@ -1,0 +1,120 @@
+"""The checks that keep a write from destroying or hiding something that is already there."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from bundle.errors import DAMAGE, some
+from bundle.finding import recognising
+from bundle.formats import filenames, known
+from bundle.formats.base import ignore
+from bundle.formats.location import Location, graph_file_in
+from bundle.graph.paths import GRAPH_KEY
+from bundle.reading.model import Model
+from bundle.reading.reader import Reader
+from bundle.storage.base import Folder
+from bundle.storage.paths import is_archive_name
+from bundle.tensor.records import Spec
+
+_FOREIGN_ENDING = re.compile(
+    r"\.(?:bin|pt|pth|h5|hdf5|keras|pb|pbtxt|tflite|onnx|gguf|msgpack|npy|pkl|pickle|joblib|mat"
+    r"|json|zip|tar|gz|tgz)$"
+)
+
+
+def format_for(name: str) -> str:
+    """The format that a destination's name asks for."""
+    if foreign := _FOREIGN_ENDING.search(name.lower()):
+        is_pytorch = foreign[0] in (".bin", ".pt", ".pth")
+        hint = " PyTorch and transformers load safetensors." if is_pytorch else ""
+        raise ValueError(
+            f"{foreign[0]} files cannot be written.{hint} Name a prefix, a .safetensors or a .npz"
+            " file, or choose with --format"
+        )
+    return known.by_ending(name) or "v2"
+
+
+def check_file_name(folder: Folder, name: str, format: str) -> None:
+    """Refuse a name that a format of one file cannot have, whoever asks."""
+    path = folder.join(name)
+    if not name or folder.kind(name) == "folder":
+        raise ValueError(f"{path!r} is a folder, and a {format} file needs a name of its own")
+    is_shard = recognising.is_safetensors_shard(name, list(folder.list()))
+    if is_shard or filenames.is_reserved(name) or is_archive_name(name):
+        raise ValueError(
+            f"a {format} checkpoint is one file, and {path!r} is the name of something else:"
+            " choose another"
+        )
+    # A V1 file is saved in place of the V2 checkpoint, which TensorFlow reads just as well.
+    if format != "v1" and recognising.v2_at(folder, name):
+        raise FileExistsError(f"the checkpoint {path!r} would hide a file of the same name")
+
+
+def hidden_by_prefix(folder: Folder, stem: str) -> Iterator[Exception]:
+    """An error for whatever a new V2 checkpoint would keep its path from opening."""
+    if recognising.v2_at(folder, stem):
+        return
+    path, kind = folder.join(stem), folder.kind(stem) if stem else "folder"
+    if filenames.COMPANION.search(stem):
+        yield ValueError(f"{path!r} is the name of a file, and a prefix is needed")
+    elif kind == "folder":
+        inner = folder.child(stem) if stem else folder
+        holds = recognising.checkpoints_in(inner) or recognising.other_formats_in(inner)
+        if holds or graph_file_in(inner):
+            yield FileExistsError(
+                f"{path!r} is a folder that holds a checkpoint, which this prefix would hide. Name"
+                f" a prefix in it, such as {inner.join('model')!r}, with --force to replace one"
+            )
+    elif kind == "file":
+        is_special = filenames.is_reserved(stem) or is_archive_name(stem)
+        if is_special or recognising.other_format_at(folder, stem):
+            yield ValueError(
+                f"{path!r} is the name of a file, which this checkpoint would hide, and a prefix is"
+                " needed"
+            )
+    elif shards := recognising.v1_sets_of(folder, stem):
+        yield FileExistsError(f"{path!r} would hide the V1 checkpoint {shards[0].prefix!r}")
+
+
+def names_to_replace(folder: Folder, stem: str, format: str) -> list[str]:
+    """The names in a folder that a write would take over."""
+    names = [stem] if stem and folder.kind(stem) != "folder" else []
+    if format in ("v1", "v2"):
+        names += [filenames.index(stem), filenames.shard(stem, 0, 1)]
+        names += filenames.shards_among(list(folder.list()), stem)
+    return [name for name in names if folder.is_taken(name)]
+
+
+def misfit_with_model(
+    location: Location, tensors: Mapping[str, Spec], graph: bytes | None
+) -> Exception | None:
+    """An error if new variables at a location would keep their SavedModel from loading."""
+    from bundle.graph import needs
+    from bundle.graph.objects import ObjectGraph
+
+    wrong: set[str] = set()
+    # Either the old variables or the graph may be damaged, and then the other has to do.
+    try:
+        if old := recognising.at_prefix(location.folder, location.stem):
+            for record in Reader(old).scan(ignore):
+                if record.name not in tensors or tensors[record.name].type is not record.type:
+                    wrong.add(record.name)
+    except DAMAGE:
+        pass
+    try:
+        message = Model(Reader(Location(location.folder, location.stem, "v2", ()))).message
+        objects = ObjectGraph(graph) if graph else None
+        for meta_graph in message.meta_graphs if message else ():
+            for need in needs.needs(meta_graph, objects):
+                new = tensors.get(need.key or "")
+                if new is None or not need.accepts(new.type.name, new.shape):
+                    wrong.add(need.key or need.variable)
+    except DAMAGE:
+        pass
+    if not wrong:
+        return None
+    return ValueError(
+        f"{location.prefix!r} are a SavedModel's variables, which TensorFlow loads only with all"
+        f" their names, types and shapes. These would be missing or different:"
+        f" {some(sorted(wrong, key=lambda name: (name == GRAPH_KEY, name)))}."
+        " Write the result elsewhere"
+    )

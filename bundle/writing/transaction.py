@@ -1,0 +1,319 @@
+"""The one way to write: guard, stage, commit and record, for every caller and every format.
+
+V2 takes tensors and slices in any order. The formats that are one file need a plan of their
+contents first. When the caller has no plan, its values wait in a staged V2 checkpoint, and are
+copied into the wanted format at the commit.
+"""
+
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, Self
+
+from bundle import work
+from bundle.dtypes import STRING, DataType
+from bundle.errors import some, warn
+from bundle.finding.training import TrainingFolder
+from bundle.formats import filenames, known
+from bundle.formats.contents import Contents
+from bundle.formats.location import Location
+from bundle.formats.output import Output, Settings, Staged
+from bundle.formats.v2 import messages
+from bundle.formats.v2.output import V2Output
+from bundle.graph.paths import GRAPH_KEY
+from bundle.reading.reader import Reader
+from bundle.storage.base import Folder
+from bundle.storage.paths import PathLike, StorageOptions, resolve
+from bundle.storage.staging import Staging
+from bundle.tensor import boxes
+from bundle.tensor.boxes import MAX_RANK, Box, Shape
+from bundle.tensor.records import Spec, decode_name, extent_in
+from bundle.tensor.stream import Section, Stream
+from bundle.work import Meter
+from bundle.writing import guards, values
+from bundle.writing.commit import commit_file, commit_v2
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that callers can say about a write."""
+
+    format: str | None = None
+    """None goes by the destination's name."""
+    max_shard_size: int | str | None = None
+    alignment: int = 1
+    durable: bool = True
+    update_state: bool = False
+    partial: bool = False
+    overwrite: bool = True
+    threads: int | None = None
+    storage_options: StorageOptions = None
+    warn_only: bool = False
+    """Whether hiding a checkpoint or breaking a SavedModel is a warning, and not an error."""
+
+
+class Transaction:
+    """One write to one path. Its `with` block commits on leaving, unless by an exception."""
+
+    def __init__(self, path: PathLike, options: Options) -> None:
+        """Check the options and the destination. Nothing is written yet."""
+        folder, stem = resolve(path, options.storage_options)
+        self.format = options.format or guards.format_for(stem)
+        if self.format not in known.WRITABLE:
+            choices = some(list(known.WRITABLE))
+            raise ValueError(f"the format must be one of {choices}, not {self.format!r}")
+        self.location = Location(folder, stem, self.format, ())
+        self.durable, self.meter = options.durable, Meter()
+        self.notes: list[str] = []
+        """What was changed besides the destination itself."""
+        self._options, self._kind = options, known.WRITABLE[self.format]
+        self._settings = Settings(
+            options.durable,
+            work.thread_count(options.threads),
+            None if options.max_shard_size is None else values.parse_size(options.max_shard_size),
+            operator.index(options.alignment),
+        )
+        self._plan: Sequence[Spec] | None = None
+        self._output: Output[Any] | None = None
+        self._failure: BaseException | None = None
+        self._check_options()
+        self._check_destination()
+        # A SavedModel's variables are compared with its graph, so they are tracked as they come.
+        self._model_tensors: dict[str, Spec] | None = {} if self.location.graph_file else None
+        self._model_graph: bytes | None = None
+
+    # Guards
+
+    def _check_options(self) -> None:
+        settings = self._settings
+        if settings.alignment < 1:
+            raise ValueError(f"alignment must be at least 1, not {settings.alignment}")
+        if not self.location.is_tensorflow and (
+            settings.max_shard_size or self._options.update_state
+        ):
+            raise ValueError(f"a {self.format} file has neither shards nor a state file")
+        if self.format != "v2" and (settings.max_shard_size or settings.alignment > 1):
+            raise ValueError(
+                f"a {self.format} checkpoint is written as one file, since several could not be"
+                " replaced in one step: max_shard_size and alignment need format 'v2'"
+            )
+        if self._options.partial and not self._kind.takes_slices:
+            raise ValueError(f"a {self.format} file holds whole tensors, so it cannot be partial")
+
+    def _check_destination(self) -> None:
+        folder, stem, options = self.location.folder, self.location.stem, self._options
+        if self.format == "v2":
+            for error in guards.hidden_by_prefix(folder, stem):
+                self._object(error)
+        else:
+            guards.check_file_name(folder, stem, self.format)
+        if not options.overwrite and guards.names_to_replace(folder, stem, self.format):
+            path = self.location.prefix
+            raise FileExistsError(f"{path!r} exists already. Use --force to replace it")
+        own_name = filenames.index(stem) if self.format == "v2" else stem
+        is_dangling = folder.local and folder.is_taken(own_name) and not folder.kind(own_name)
+        if is_dangling and options.warn_only:
+            self._object(ValueError(f"the link {folder.join(own_name)!r} leads nowhere"))
+        if options.update_state:
+            TrainingFolder(folder).state_to_update()
+
+    def _object(self, error: Exception) -> None:
+        if not self._options.warn_only:
+            raise error
+        warn(f"saved although {error}")
+
+    def plan(self, tensors: Sequence[Spec], keys: Mapping[str, str] = {}) -> Sequence[Spec]:
+        """Announce the tensors, and get the order in which they must come.
+
+        Those that the format cannot hold are refused: by their `keys`, if they were renamed.
+        """
+        if unfit := [spec for spec in tensors if not self._kind.holds_type(spec.type)]:
+            types = ", ".join(sorted({spec.type.name for spec in unfit}))
+            floats = [spec.type.kind == "float" for spec in unfit]
+            fixes = ["--cast float32"] * any(floats) + ["--exclude"] * (not all(floats))
+            shown = some([keys.get(spec.name, spec.name) for spec in unfit])
+            raise _Unfit(
+                f"the {self.format} format cannot hold {types}: {shown}. Use {' and '.join(fixes)}"
+            )
+        names = {decode_name(values.as_key(spec.name)) for spec in tensors}
+        if bad := sorted(name for name in names if not self._kind.holds_name(name, names)):
+            reason = f"the {self.format} format cannot hold the names {some(bad)}. Use --rename"
+            raise ValueError(reason)
+        self._plan = self._kind.order(tensors)
+        return self._plan
+
+    def set_metadata(self, metadata: Mapping[str, str]) -> None:
+        """Give the text that the format keeps beside the tensors, before the block begins."""
+        self._settings = self._settings._replace(metadata=metadata)
+
+    def check_model(self, tensors: Iterable[Spec], graph: Callable[[], bytes | None]) -> None:
+        """Object if the destination is a SavedModel's variables, and these would not fit it."""
+        if self._model_tensors is not None:
+            by_name = {spec.name: spec for spec in tensors}
+            if error := guards.misfit_with_model(self.location, by_name, graph()):
+                self._object(error)
+
+    # Staging
+
+    def __enter__(self) -> Self:
+        folder, stem, durable = self.location.folder, self.location.stem, self.durable
+        with ExitStack() as stack:
+            replaced = filenames.index(stem) if self.format == "v2" else stem
+            self._staging = stack.enter_context(Staging(folder, stem, durable, replaced))
+            self._stack, self._owner = stack, os.getpid()
+            self._begin()
+            self._stack = stack.pop_all()
+        return self
+
+    def _begin(self) -> None:
+        self._is_waiting = self._plan is None and self.format != "v2"
+        if self._is_waiting:
+            output: Output[Any] = V2Output(self.folder, self._settings._replace(durable=False))
+        else:
+            output = self._kind(self.folder, self._settings, self._plan or ())
+        self._stack.callback(output.close)
+        self._output, self._contents = output, Contents[Any]()
+
+    @property
+    def folder(self) -> Folder:
+        """The staging folder. Other processes may put data files there, for `adopt`."""
+        return self._staging.folder
+
+    def check_usable(self) -> None:
+        """Raise unless values can be added now, by this process."""
+        prefix = self.location.prefix
+        if self._output is None:
+            raise ValueError(f"the writer of {prefix!r} works only inside its `with` block")
+        if os.getpid() != self._owner:
+            raise ValueError(
+                f"the writer of {prefix!r} belongs to the process that made it. Let each process"
+                " write a part with `create(partial=True)`, and `merge` the parts"
+            )
+        if self._failure:
+            reason = f"nothing is saved to {prefix!r}, because a write failed halfway"
+            raise ValueError(reason) from self._failure
+
+    def _accept(self, name: str, type: DataType, shape: Shape, extent: Box | None) -> bytes:
+        """Check that a tensor or a slice can be added, and give its key."""
+        key = values.as_key(name)
+        self._contents.check_new(key, type, shape, extent)
+        if len(shape) > MAX_RANK:
+            raise ValueError(f"tensor {name!r} has more axes than TensorFlow's {MAX_RANK}")
+        if self._is_waiting and not self._kind.holds_type(type):
+            raise _Unfit(f"tensor {name!r} is {type.name}, which {self.format} cannot hold")
+        if self._model_tensors is not None:
+            self._model_tensors[name] = Spec(name, type, shape)
+        return key
+
+    def put(
+        self, name: str, stream: Stream, shape: Shape | None = None, extent: Box | None = None
+    ) -> None:
+        """Write a whole tensor, or else the slice at `extent` of a tensor of this shape."""
+        assert self._output
+        type, shape = stream.type, stream.shape if shape is None else shape
+        key = self._accept(name, type, shape, extent)
+        if extent is not None and 0 in stream.shape:
+            self._contents.add_empty_slice(key, type, shape)
+            return
+        longest = self._output.longest(type)
+        if longest is not None and prod(stream.shape) > longest:
+            self.put_cut(name, stream, shape, boxes.cut(extent or boxes.whole(shape), longest))
+            return
+        try:
+            place = self._output.put(key, stream, shape, extent, self.meter)
+        except BaseException as error:
+            self._failure = error
+            raise
+        self._contents.add(key, type, shape, extent, place)
+        if self._model_tensors is not None and name == GRAPH_KEY and type is STRING:
+            self._model_graph = b"".join(b"".join(chunk) for chunk in stream.chunks())
+
+    def put_cut(self, name: str, stream: Stream, shape: Shape, slices: Iterable[Box]) -> None:
+        """Write a stream as slices that follow each other in it."""
+        try:
+            cursor = stream.cursor()
+            for box in slices:
+                part = Stream.of_cursor(stream.type, boxes.shape_of(box), partial(Section, cursor))
+                if not stream.type.width:
+                    part = part._replace(chunks=[cursor.take(boxes.volume(box))].copy)
+                self.put(name, part, shape, box)
+            cursor.finish()
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def adopt(self, file: str) -> int:
+        """Take a finished V2 data file in the staging folder. Returns its shard id."""
+        assert isinstance(self._output, V2Output)
+        return self._output.adopt(file)
+
+    def add_entry(self, spec: Spec, extent: Box | None, place: messages.Place) -> None:
+        """List a tensor, or its slice at `extent`, whose values are in an adopted file."""
+        name, type, shape = spec
+        entry = messages.encode_entry(
+            type, shape if extent is None else boxes.shape_of(extent), place
+        )
+        self._contents.add(self._accept(name, type, shape, extent), type, shape, extent, entry)
+
+    # Commit
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if os.getpid() != self._owner:
+            return  # A forked child must leave the staging folder to its parent.
+        with self._stack:
+            try:
+                if error is None:
+                    self._commit()
+            finally:
+                self._output = None
+        if error is None:
+            if self._options.update_state:
+                TrainingFolder(self.location.folder).record(self.location.stem, self.durable)
+            self.meter.finish()
+
+    def _commit(self) -> None:
+        self.check_usable()
+        staged = self._finish()
+        self.check_model((self._model_tensors or {}).values(), lambda: self._model_graph)
+        if self._is_waiting:
+            staged = self._copy_into_format(staged)
+        if staged.write_index:
+            commit_v2(self._staging, staged.files, staged.write_index)
+        else:
+            commit_file(self._staging, *staged.files)
+
+    def _finish(self) -> Staged:
+        assert self._output
+        # TensorFlow has no empty slices, so a tensor without elements is stored whole.
+        for key, empty in self._contents.take_empty_tensors().items():
+            self.put(decode_name(key), Stream(empty.type, empty.shape, 0, list))
+        self._contents.check_complete(self._options.partial)
+        return self._output.finish(self._contents)
+
+    def _copy_into_format(self, waiting: Staged) -> Staged:
+        assert waiting.write_index
+        with self.folder.writing("waiting", durable=False) as sink:
+            waiting.write_index(sink, len(waiting.files))
+        location = Location(self.folder, "waiting", "v2", ("waiting", *waiting.files))
+        with closing(Reader(location, threads=self._options.threads)) as reader:
+            records = {record.name: record for record in reader.scan()}
+            plan = self.plan([Spec(r.name, r.type, r.shape) for r in records.values()])
+            self.meter.finish()
+            self.meter = Meter()
+            self._begin()
+            for record in (records[spec.name] for spec in plan):
+                if self._kind.takes_slices:
+                    for entry in record.entries:
+                        extent = extent_in(record, entry)
+                        self.put(record.name, reader.stream(entry), record.shape, extent)
+                else:
+                    self.put(record.name, reader.stream(record))
+        return self._finish()
+
+
+class _Unfit(ValueError, TypeError):
+    """A type that the format cannot hold. Callers know it under either of these names."""

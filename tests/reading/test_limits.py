@@ -1,0 +1,109 @@
+"""Sizes well above everyday use, and the memory that they take."""
+
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.checkpoints import craft, data_of, entry, floats, header, same
+
+import bundle
+from bundle.codec.checksum import combine, crc32c, mask
+from bundle.tensor import boxes
+
+
+def peak_of(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_hundred_thousand_slices(prefix):
+    array = np.arange(100_000, dtype=np.int32).reshape(250, 400)
+    with bundle.create(prefix, durable=False) as out:
+        for start in np.ndindex(array.shape):
+            out.write_slice("w", array[start].reshape(1, 1), start, array.shape)
+    assert same(bundle.load(prefix)["w"], array)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_the_overlap_check_is_linear(monkeypatch, broken):
+    # A staircase of long thin boxes, which defeats sorting and sweeping.
+    size, calls, intersect = 2000, [], boxes.intersect
+    slices = [((n, 1), (n, size - n)) for n in range(size)]
+    slices += [((n + 1, size - n - 1), (n, 1)) for n in range(size - 1)]
+    slices += [((7, 1), (1900, 1))] * broken
+    monkeypatch.setattr(boxes, "intersect", lambda a, b: calls.append(1) or intersect(a, b))
+    assert boxes.find_fault(slices, boxes.whole((size, size))) == (
+        ((7, 1900), True) if broken else None
+    )
+    assert len(calls) < 30 * len(slices)
+
+
+def test_more_shards_than_open_files(prefix):
+    script = """
+import resource, sys, numpy as np, bundle
+resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+for _ in range(2):
+    bundle.save(sys.argv[1], {"w": np.arange(300)}, max_shard_size=8, durable=False)
+bundle.merge([sys.argv[1]], sys.argv[1] + "2", durable=False)
+print(bundle.load(sys.argv[1] + "2")["w"].sum(), bundle.verify(sys.argv[1]).ok)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, prefix]) == b"44850 True\n"
+
+
+def test_a_tensor_over_4_gib(prefix):
+    # A sparse file of zeros with a marked end, which takes no room on disk.
+    size, crc = (4 << 30) + 3, crc32c(bytes(1 << 20))
+    for power in range(20, 32):
+        crc = combine(crc, crc, 1 << power)
+    huge = entry(dtype=4, shape=(size,), size=size, crc32c=mask(crc32c(b"\1\2\3", crc)))
+    craft(prefix, [header(), (b"huge", huge), (b"next", entry(b"\7", 4, offset=size))])
+    with open(data_of(prefix), "r+b") as file:
+        file.seek(4 << 30)
+        file.write(b"\1\2\3\7")
+    with bundle.open(prefix, threads=2) as checkpoint:
+        assert peak_of(lambda: checkpoint["huge"][-1]) < 16e6
+        assert (checkpoint["huge"][-4:].tolist(), checkpoint["next"][()]) == ([0, 1, 2, 3], 7)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """128 MB in one tensor: whole, cut into columns, as V1, and as strings."""
+    folder, array = tmp_path_factory.mktemp("large"), floats(8000, 4000)
+    bundle.save(folder / "whole", {"w": array}, durable=False)
+    bundle.save(folder / "v1", {"w": array}, format="v1", durable=False)
+    bundle.save(folder / "strings", {"w": [bytes(16_000)] * 8000}, durable=False)
+    with bundle.create(folder / "columns", durable=False) as out:
+        for start in range(0, 4000, 500):
+            out.write_slice("w", array[:, start : start + 500], (0, start), array.shape)
+    yield folder
+    for path in folder.iterdir():
+        os.remove(path)
+
+
+@pytest.mark.parametrize("source", ["whole", "columns", "v1", "strings"])
+def test_jobs_take_bounded_memory(large, source):
+    path, out, options = large / source, large / "out", {"threads": 2}
+    jobs = [
+        lambda: bundle.verify(path, finite=True, **options),
+        lambda: bundle.save(out, bundle.open(path, **options), durable=False),
+        lambda: bundle.diff(path, out, **options),
+        lambda: bundle.stats(path, **options),
+        lambda: bundle.average([path, path], out, durable=False, **options),
+        lambda: bundle.convert(path, out, format="v1", durable=False, **options),
+    ]
+    assert max(map(peak_of, jobs)) < 50e6
+    assert not bundle.diff(path, out)
+    assert peak_of(lambda: bundle.load(path, **options)) < 128e6 + 32e6
+
+
+def test_saving_makes_no_second_copy(prefix):
+    array = floats(4000, 4000)
+    bundle.save(prefix, {"warm up": 1})
+    assert peak_of(lambda: bundle.save(prefix, {"w": array, "t": array.T}, durable=False)) < 10e6
