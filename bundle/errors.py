@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 _COPY_AGAIN = "Download or copy it again."
+RENAME_BACK = "Give that file its original name back."
 _SALVAGE = "Restore it from a good copy, or keep what is intact with `convert --skip-damaged`."
 
 _REMEDIES = {
     "lfs-pointer": "Run `git lfs pull` in the repository, or download the file itself.",
     "web-page": "Download it again from the raw link, signed in if the site asks for that.",
+    "error-text": "Download it again, after checking the link and the login.",
     "truncated": _COPY_AGAIN,
     "zero-filled": _COPY_AGAIN,
     "bad-archive": _COPY_AGAIN,
@@ -24,6 +26,8 @@ _REMEDIES = {
     "slice-gap": "If separate workers wrote the slices, `merge` all of their checkpoints.",
     "slice-overlap": "Save the tensor again with slices that do not overlap.",
     "bad-graph": "Restore it from a good copy. The tensors still load by name.",
+    "bad-metadata": "Restore it from a good copy. The tensors still load by name.",
+    "missing-weights": "The save did not finish. Save the model again, or use an earlier file.",
     "missing-tensor": "Use the tensors and the graph of one and the same save.",
     "missing-asset": "Copy the model again with its `assets` folder.",
     "unsafe-asset": "Do not load this model unless you trust its author.",
@@ -60,12 +64,14 @@ class BundleError(Exception):
         kind: str | None = None,
         file: str | None = None,
         tensors: Sequence[str] = (),
+        remedy: str | None = None,
     ) -> None:
         super().__init__(reason)
         self.reason = reason
         self.kind = kind or self.kind
         self.file = file
         self.tensors = list(tensors)
+        self.remedy = _REMEDIES.get(self.kind, "") if remedy is None else remedy
 
     @property
     def tensor(self) -> str | None:
@@ -79,13 +85,18 @@ class BundleError(Exception):
             self.tensors = [tensor]
         return self
 
+    def affecting(self, tensors: Sequence[str]) -> "BundleError":
+        """The same error, about other tensors."""
+        kind, file, remedy = self.kind, self.file, self.remedy
+        return type(self)(self.reason, kind=kind, file=file, tensors=tensors, remedy=remedy)
+
     def __str__(self) -> str:
         sentences = [f"{self.file}: {self.reason}." if self.file else f"{self.reason}."]
         if count := len(self.tensors):
             hit = "tensor" if count == 1 else f"{count:,} tensors:"
             sentences.append(f"It affects {hit} {some(self.tensors)}.")
-        if self.kind in _REMEDIES:
-            sentences.append(_REMEDIES[self.kind])
+        if self.remedy:
+            sentences.append(self.remedy)
         return " ".join(sentences)
 
 

@@ -1,13 +1,16 @@
 """Fixtures for every test."""
 
+import json
 import shutil
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from support.checkpoints import FIXTURES
 from support.servers import NO_CLOUD, WebServer, serving
 
+from bundle.cli.main import run
 from bundle.storage.local import LocalFile
 
 settings.register_profile(
@@ -28,7 +31,20 @@ def prefix(tmp_path):
 @pytest.fixture
 def copy_of(tmp_path):
     """Copies a folder of `fixtures/` to where a test may change it."""
-    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / name)
+    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / Path(name).name)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command that must end with `status`. Gives its output, parsed if it is JSON."""
+
+    def cli(*arguments, status=0, errors=None):
+        assert run(list(map(str, arguments))) == status
+        out, err = capsys.readouterr()
+        assert errors in err if errors else not err
+        return json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out
+
+    return cli
 
 
 @pytest.fixture

@@ -12,8 +12,9 @@ from bundle.cli.options import choice_options, json_option, storage_option
 from bundle.cli.terminal import complain, counted, say, say_json, say_table, shape_text, size_text
 from bundle.errors import DAMAGE, some
 from bundle.globs import Matcher
+from bundle.graph import architecture
 from bundle.graph.paths import GRAPH_KEY
-from bundle.reading.checkpoint import Checkpoint, Tensor, others_beside
+from bundle.reading.checkpoint import Checkpoint, Tensor, model_of, others_beside
 
 Row = dict[str, Any]
 
@@ -41,6 +42,11 @@ def _rows(checkpoint: Checkpoint) -> list[tuple[Tensor, Row]]:
         )
         for tensor in checkpoint.values()
     ]
+
+
+def _say_notes(checkpoint: Checkpoint) -> None:
+    for note in model_of(checkpoint).notes():
+        complain(f"note: {note}")
 
 
 def _sum(rows: list[Row]) -> dict[str, int]:
@@ -92,6 +98,7 @@ def ls(
             for tensor, row in _rows(checkpoint)
             if matcher.admits(row["name"], row["variable_name"], row["object_path"])
         ]
+        _say_notes(checkpoint)
     if globs and not listed:
         raise ValueError(f"no tensor in {checkpoint.prefix} matches {some(globs)}")
     rows = [row for _, row in listed]
@@ -160,21 +167,36 @@ def _tree(rows: list[Row]) -> Iterator[list[str]]:
 
 @click.command()
 @click.argument("path")
+@choice_options
 @json_option
 @storage_option
-def info(path: str, as_json: bool, storage_options: Any) -> int:
-    """Summarise a checkpoint or a SavedModel."""
+def info(path: str, as_json: bool, **options: Any) -> int:
+    """Summarise a checkpoint or a model."""
+    from bundle.graph.operations import outline
+
     status = 0
-    with bundle.open(path, storage_options=storage_options) as checkpoint:
+    try:
+        checkpoint = bundle.open(path, **options)
+    except bundle.CheckpointNotFoundError as error:
+        if error.kind != "no-values":
+            raise
+        complain(f"note: {error}")
+        checkpoint = bundle.open(path, **{**options, "constants": True})
+    with checkpoint:
         rows = [row for _, row in _rows(checkpoint)]
         by_type = defaultdict(list)
         for row in rows:
             by_type[row["dtype"]].append(row)
         try:
+            model, outlines, config = None, [], None
             model = checkpoint.saved_model
+            outlines = [outline(meta.graph_def) for meta in model_of(checkpoint).meta_graphs]
+            config = model_of(checkpoint).architecture
         except DAMAGE as error:
             complain(str(error))
-            model, status = None, 1
+            status = 1
+        layers = list(architecture.layers(config)) if config else []
+        _say_notes(checkpoint)
         others = others_beside(checkpoint)
     totals, types = _totals(rows), {name: _sum(by_type[name]) for name in sorted(by_type)}
     facts = {
@@ -184,14 +206,20 @@ def info(path: str, as_json: bool, storage_options: Any) -> int:
     }
     if as_json:
         rest = {"other_checkpoints": others, "saved_model": model and asdict(model)}
-        say_json({**facts, **totals, "types": types, **rest})
+        graphs = {"graphs": list(map(asdict, outlines)), "layers": [x._asdict() for x in layers]}
+        say_json({**facts, **totals, "types": types, **rest, **graphs})
         return status
     lines = [(name, str(value)) for name, value in facts.items()] + _total_lines(totals)
     lines += [(f"  {name}", _sum_text(total)) for name, total in types.items()]
     lines += [("other checkpoints", some(others, 20))] if others else []
     say_table(lines)
-    for graph in model.meta_graphs if model else ():
-        say("", *_graph_lines(graph))
+    for number, graph_outline in enumerate(outlines):
+        graph = model.meta_graphs[number] if model else None
+        say("", *(_graph_lines(graph) if graph else ["graph"]))
+        say(*_outline_lines(graph_outline, with_ends=not (graph and graph.signatures)))
+    if layers:
+        say("", "layers")
+        say_table(["  " * (layer.depth + 1) + layer.name, layer.class_name] for layer in layers)
     return status
 
 
@@ -209,3 +237,15 @@ def _graph_lines(graph: Any) -> Iterator[str]:
         yield f"  asset {asset.filename}{'' if asset.path else ' (leads out of the folder)'}"
     for saveable in graph.saveables:
         yield f"  saveable {saveable.object_path}: {some(saveable.checkpoint_keys)}"
+
+
+def _outline_lines(outline: Any, with_ends: bool) -> Iterator[str]:
+    if with_ends:
+        for name, spec in outline.inputs.items():
+            yield f"  input  {name}: {spec.dtype_name} {shape_text(spec.shape)}"
+        yield from (f"  output {name} ({op})" for name, op in outline.outputs.items())
+    yield "  ops: " + ", ".join(f"{op} {count:,}" for op, count in outline.ops.items())
+    if outline.ops_that_touch_files:
+        yield "  ops that touch files: " + ", ".join(outline.ops_that_touch_files)
+    if outline.ops_that_run_python:
+        yield "  ops that run Python: " + ", ".join(outline.ops_that_run_python)

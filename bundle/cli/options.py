@@ -26,6 +26,13 @@ def _parse_options(context: click.Context, _: click.Parameter, texts: Sequence[s
     return options
 
 
+def format_option(*more: str) -> Callable[..., Any]:
+    """The option that chooses the destination's format."""
+    formats = click.Choice(["v2", "v1", "safetensors", "npz", *more])
+    text = "The destination's format. [default: by its name, or v2]"
+    return click.option("--format", type=formats, help=text)
+
+
 def choice_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """The options that choose tensors."""
     for option in reversed(_CHOICE_OPTIONS):
@@ -34,6 +41,7 @@ def choice_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _CHOICE_OPTIONS = [
+    click.option("--constants", is_flag=True, help="Add the constants of a SavedModel's graph."),
     click.option("--include", metavar="GLOB", multiple=True, help="Take only these. Repeatable."),
     click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these out. Repeatable."),
     click.option("--strip-optimizer", is_flag=True, help="Leave out what only training needs."),
@@ -53,11 +61,6 @@ threads_option = click.option(
 force_option = click.option("--force", "-f", is_flag=True, help="Replace an existing destination.")
 state_option = click.option(
     "--update-state", is_flag=True, help="Record the result in its folder's `checkpoint` file."
-)
-format_option = click.option(
-    "--format",
-    type=click.Choice(["v2", "v1", "safetensors", "npz"]),
-    help="The destination's format. [default: by its name, or v2]",
 )
 shard_option = click.option(
     "--max-shard-size", metavar="SIZE", help="Spread the values over files of this size, e.g. 2GB."

@@ -22,7 +22,7 @@ from bundle.cli.terminal import complain, counted, progress_bar, say, say_json, 
 @click.command()
 @click.argument("source")
 @click.argument("destination")
-@format_option
+@format_option("saved_model")
 @choice_options
 @click.option(
     "--names",
@@ -92,7 +92,7 @@ _output_option = click.option(
 @click.command()
 @_paths_argument
 @_output_option
-@format_option
+@format_option()
 @shard_option
 @force_option
 @state_option
@@ -109,7 +109,7 @@ def average(paths: tuple[str, ...], output: str | None, force: bool, **options: 
 @click.command()
 @_paths_argument
 @_output_option
-@format_option
+@format_option()
 @click.option("--delete-sources", is_flag=True, help="Remove the sources once it is done.")
 @click.option("--partial", is_flag=True, help="Allow gaps between slices, for a later merge.")
 @force_option

@@ -61,15 +61,16 @@ def _plain(value: Any) -> Any:
 @click.argument("name")
 @click.argument("index", required=False)
 @click.option("--all", "everything", is_flag=True, help="Print every value, however many.")
+@choice_options
 @json_option
 @storage_option
 def show(
-    path: str, name: str, index: str | None, everything: bool, as_json: bool, storage_options: Any
+    path: str, name: str, index: str | None, everything: bool, as_json: bool, **options: Any
 ) -> None:
     """Print a tensor, or the part at a numpy INDEX such as 0:2,-1. NAME[INDEX] works too."""
     import numpy as np
 
-    with bundle.open(path, storage_options=storage_options) as checkpoint:
+    with bundle.open(path, **options) as checkpoint:
         attached = re.fullmatch(r"(.+)(\[.*\])", name)
         if attached and index is None and name not in checkpoint:
             name, index = attached.groups()

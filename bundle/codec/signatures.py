@@ -11,20 +11,63 @@ _LFS_SIZE = re.compile(rb"^size ([0-9]+)", re.MULTILINE)
 _MARKUP = re.compile(
     rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype\s|html[\s>]|head[\s>]|body[\s>]|!--|\?xml\s)", re.IGNORECASE
 )
-# A first record with the empty key and a `meta` field, perhaps after snappy's length and tag.
-_V1 = re.compile(
-    rb"(?:[\x80-\xff]{0,4}[\x01-\x7f].{1,4}?)?\0\0[\x80-\xff]{0,4}[\x01-\x7f]\x0a", re.S
+_TEXT = re.compile(rb"[\s -~]{4,}")
+_ERROR_WORDS = re.compile(
+    rb"not ?found|denied|forbidden|error|unauthori[sz]ed|invalid|expired|restricted|no such"
+    rb"|too many requests|rate limit|quota|unavailable|bad gateway|timed? ?out"
+    rb"|^\W*[45][0-9][0-9]\b",
+    re.IGNORECASE,
+)
+# A table's first record has the empty key. Snappy's length and tag may come before it.
+_FIRST_RECORD = rb"(?:[\x80-\xff]{0,4}[\x01-\x7f].{1,4}?)?\0\0[\x80-\xff]{0,4}[\x01-\x7f]"
+_V1 = re.compile(_FIRST_RECORD + rb"\x0a", re.DOTALL)
+_V2_INDEX = re.compile(
+    _FIRST_RECORD + rb"\x08[\x80-\xff]{0,3}[\x01-\x7f][\x10\x1a\0-\x01]", re.DOTALL
 )
 
+_PYTORCH = "a PyTorch or pickle file, which `torch.load` opens"
+_FLAX = "a Flax or T5X checkpoint, which `flax.serialization` or T5X opens"
+_ORBAX = "an Orbax checkpoint, which `orbax.checkpoint` opens"
+_TFJS = "part of a TensorFlow.js model, which `tensorflowjs_converter` turns into a Keras file"
+_TFLITE = "a TensorFlow Lite model, which LiteRT's interpreter opens"
+_ONNX = "an ONNX model, which `onnx.load` opens"
+_BY_CONTENT = [
+    (rb"\x80[\x02-\x05]|PK\x03\x04.{26}[^\0]*data\.pkl", _PYTORCH),
+    (rb"....TFL3", _TFLITE),
+    (rb'\s*\{.*"(?:modelTopology|weightsManifest)"', _TFJS),
+    # ONNX starts with its version, 3 or more, and then its producer or its graph.
+    (rb"\x08[\x03-\x20](?:\x12[\x00-\x40][ -~]|\x3a)", _ONNX),
+    # MessagePack starts a small map, and then the text of its first key.
+    (rb"(?:[\x81-\x8f]|\xde..)[\xa1-\xbf][ -~]", _FLAX),
+    (rb"GGUF", "a GGUF file, which llama.cpp opens"),
+]
+_BY_NAME = [
+    (r"\.(?:pt|pth|pth\.tar)$|^data\.pkl$|^sys_info$", _PYTORCH),
+    (r"\.tflite$", _TFLITE),
+    (r"^group[0-9]+-shard[0-9]+of[0-9]+", _TFJS),
+    (r"\.onnx$", _ONNX),
+    (r"\.msgpack$|^\.zarray$", _FLAX),
+    (r"^(?:_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt)$", _ORBAX),
+]
 
-def stand_in(head: bytes) -> CorruptError | None:
-    """The error for a file that a download or a clone left in place of the real one."""
+
+def stand_in(head: bytes, any_text: bool = False) -> CorruptError | None:
+    """The error for a file that a download or a clone left in place of the real one.
+
+    A short text counts if it sounds like an error. With `any_text`, it counts whatever it says.
+    """
     if _LFS.match(head):
         size = _LFS_SIZE.search(head)
         real = f"the real file of {int(size[1]):,} bytes" if size else "the real file"
         return CorruptError(f"it is a Git LFS pointer, not {real}", kind="lfs-pointer")
     if _MARKUP.match(head):
         return CorruptError("it is a web page (HTML), saved in place of the file", kind="web-page")
+    is_short_text = len(head) < HEAD_SIZE and _TEXT.fullmatch(head)
+    if is_short_text and (_ERROR_WORDS.search(head) or (any_text and b" " in head.strip())):
+        text = " ".join(head.decode().split())[:100]
+        return CorruptError(
+            f"it is a failed download, with only the text {text!r}", kind="error-text"
+        )
     return None
 
 
@@ -33,17 +76,13 @@ def starts_as_v1(head: bytes) -> bool:
     return _V1.match(head) is not None
 
 
+def starts_as_index(head: bytes) -> bool:
+    """Whether a file begins as the index of a V2 checkpoint does."""
+    return _V2_INDEX.match(head) is not None and not starts_as_v1(head)
+
+
 def other_format(head: bytes, name: str = "") -> str | None:
     """What a file of weights in a format that we do not read is, and what opens it."""
-    is_zip = head.startswith(b"PK\x03\x04")
-    if head.startswith(b"\x89HDF") or name.endswith((".h5", ".hdf5")):
-        return "an HDF5 (.h5) file, which Keras or h5py opens"
-    if name.endswith(".keras"):
-        return "a Keras 3 (.keras) file, which Keras opens"
-    if (
-        re.match(rb"\x80[\x02-\x05]", head)
-        or (is_zip and (b"data.pkl" in head or name.endswith(".ckpt")))
-        or name.endswith((".pt", ".pth"))
-    ):
-        return "a PyTorch or pickle file, which `torch.load` opens"
-    return None
+    by_content = (what for pattern, what in _BY_CONTENT if re.match(pattern, head, re.DOTALL))
+    by_name = (what for pattern, what in _BY_NAME if re.search(pattern, name))
+    return next(by_content, None) or next(by_name, None)

@@ -41,8 +41,8 @@ def field_head(number: int, size: int) -> bytes:
     return encode_varint(number << 3 | DELIMITED) + encode_varint(size)
 
 
-def fields(data: Bytes) -> Iterator[tuple[int, Bytes]]:
-    """The number and the undecoded value of each field of a message."""
+def places(data: Bytes) -> Iterator[tuple[int, int, int]]:
+    """The number of each field of a message, and where its value starts and ends."""
     position, size = 0, len(data)
     while position < size:
         tag, start = decode_varint(data, position)
@@ -58,12 +58,12 @@ def fields(data: Bytes) -> Iterator[tuple[int, Bytes]]:
             raise CorruptError("a record has a field of no known kind")
         if position > size:
             raise CorruptError("a field runs past the end of its record")
-        yield tag >> 3, data[start:position]
+        yield tag >> 3, start, position
 
 
 def field(data: Bytes, wanted: int) -> Iterator[Bytes]:
     """The undecoded value of each occurrence of one field."""
-    return (value for number, value in fields(data) if number == wanted)
+    return (data[start:end] for number, start, end in places(data) if number == wanted)
 
 
 def parse(message: M, data: Bytes, what: str) -> M:

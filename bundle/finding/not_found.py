@@ -1,10 +1,15 @@
 """The errors for a path that leads to no checkpoint: what was sought, and what is there."""
 
 from bundle.codec import signatures
-from bundle.errors import CheckpointNotFoundError, some
+from bundle.errors import RENAME_BACK, BundleError, CheckpointNotFoundError, CorruptError, some
 from bundle.finding.recognising import NEVER_V1, head_of, visible
 from bundle.formats import filenames
 from bundle.storage.base import Folder
+from bundle.storage.paths import is_archive_name
+
+# Each file that is opened to see what it is can be a request.
+_MOST_FILES_TO_OPEN = 50
+_MOST_FOLDERS_TO_OPEN = 3
 
 
 def without_index(folder: Folder, stem: str | None) -> CheckpointNotFoundError | None:
@@ -16,42 +21,91 @@ def without_index(folder: Folder, stem: str | None) -> CheckpointNotFoundError |
             and stem in (None, match["stem"])
             and filenames.index(match["stem"]) not in listing
         ):
-            return CheckpointNotFoundError(
+            error = CheckpointNotFoundError(
                 f"the index is missing, and without it {match[0]!r} cannot be read",
                 kind="missing-file",
                 file=folder.join(filenames.index(match["stem"])),
             )
+            offer_renamed_index(error, folder, match["stem"])
+            return error
     return None
 
 
-def nothing_at(folder: Folder, name: str) -> CheckpointNotFoundError:
+def offer_renamed_index(error: BundleError, folder: Folder, stem: str) -> None:
+    """Add to the error for a missing index that it seems to be there under another name."""
+    listing = folder.list()
+
+    def is_in_use(name: str) -> bool:
+        has_data = filenames.shards_among(list(listing), name.removesuffix(".index"))
+        return bool(filenames.SHARD.fullmatch(name) or (name.endswith(".index") and has_data))
+
+    names = [name for name, kind in listing.items() if kind == "file" and not is_in_use(name)]
+    names.sort(key=lambda name: ("index" not in name.lower(), stem not in name, name))
+    candidates = names[:_MOST_FILES_TO_OPEN]
+    if found := [n for n in candidates if signatures.starts_as_index(head_of(folder, n))]:
+        error.reason += f"; an index is here under the name {some(found, 3)}"
+        error.remedy = f"If it is this one: {RENAME_BACK.lower()}"
+
+
+def nothing_at(folder: Folder, name: str) -> BundleError:
     """The error for a name that is no checkpoint."""
-    stem = filenames.COMPANION.sub("", name)
+    stem, path = filenames.COMPANION.sub("", name), folder.join(name)
     if lost := without_index(folder, stem):
         return lost
     if folder.kind(name) == "file" and stem == name:
-        what = _what_file(folder, name) or "not a checkpoint, an index or a SavedModel"
-        return CheckpointNotFoundError(f"this is {what}", file=folder.join(name))
+        what = _what_file(folder, name)
+        if not what and is_archive_name(name):
+            reason = "the archive is damaged: it does not begin as a zip or a tar does"
+            return CorruptError(reason, kind="bad-archive", file=path)
+        what = what or "not a checkpoint, a graph or a file of weights that we know"
+        return CheckpointNotFoundError(f"this is {what}", file=path)
     return CheckpointNotFoundError(
         f"no checkpoint was found. Looked for {filenames.index(stem)!r}, and for a folder or V1"
         f" files called {stem!r}. {_contents(folder)}",
-        file=folder.join(name),
+        file=path,
     )
 
 
 def nothing_in(folder: Folder, note: str) -> CheckpointNotFoundError:
     """The error for a folder without a checkpoint."""
+    if what := _what_folder(folder, depth=2):
+        return CheckpointNotFoundError(f"this holds {what}", file=folder.path or ".")
     return without_index(folder, None) or CheckpointNotFoundError(
         f"{note}no checkpoint was found. Looked for a `checkpoint` state file, `saved_model.pb`,"
-        f" `.index` files and V1 files. {_contents(folder)}",
+        f" `.index` files, V1 files and files of weights. {_contents(folder)}",
         file=folder.path or ".",
     )
 
 
 def _what_file(folder: Folder, name: str) -> str | None:
     head = head_of(folder, name)
-    error = signatures.stand_in(head)
-    return error.reason.removeprefix("it is ") if error else signatures.other_format(head, name)
+    if error := signatures.stand_in(head):
+        return error.reason.removeprefix("it is ")
+    if signatures.starts_as_index(head):
+        return "the index of a checkpoint, whose name must be its data files' prefix and .index"
+    if name.endswith(".meta"):
+        return "a graph, which holds no values: those were in .index and .data files beside it"
+    return signatures.other_format(head, name)
+
+
+def _what_folder(folder: Folder, depth: int) -> str | None:
+    """What other library's checkpoint a folder is or holds, by the files that mark one."""
+    listing = folder.list()
+    if any(map(filenames.SHARD.fullmatch, listing)):
+        return None
+    marks = (
+        "data.pkl",
+        "sys_info",
+        "_CHECKPOINT_METADATA",
+        "_METADATA",
+        "manifest.ocdbt",
+        ".zarray",
+    )
+    if mark := next((name for name in marks if name in listing), None):
+        return signatures.other_format(b"", mark)
+    inner = [name for name, kind in listing.items() if kind == "folder"] if depth else []
+    found = (_what_folder(folder.child(name), depth - 1) for name in inner[:_MOST_FOLDERS_TO_OPEN])
+    return next(filter(None, found), None)
 
 
 def _contents(folder: Folder) -> str:
@@ -61,10 +115,13 @@ def _contents(folder: Folder) -> str:
     if stems := [name.removesuffix(".index") for name, _ in entries if name.endswith(".index")]:
         return f"The folder has these checkpoints: {some(stems, 20)}"
     names = [name + "/" if kind == "folder" else name for name, kind in entries]
-    files = [name for name, _ in entries if not NEVER_V1.search(name)][:50]
+    files = [name for name, kind in entries if kind == "file"]
+    telling = [
+        n for n in files if not NEVER_V1.search(n) or n.endswith((".meta", ".pb", "model.json"))
+    ]
     known = [
         f"{name!r} is {what}"
-        for name in files
-        if folder.kind(name) == "file" and (what := _what_file(folder, name))
+        for name in telling[:_MOST_FILES_TO_OPEN]
+        if (what := _what_file(folder, name))
     ]
     return ". ".join([f"The folder has {some(names, 12)}", *known[:4]])

@@ -9,7 +9,7 @@ from bundle.errors import CheckpointNotFoundError, some
 from bundle.formats import filenames, known
 from bundle.formats.location import Location
 from bundle.formats.safetensors import INDEX_ENDING
-from bundle.storage.base import Folder
+from bundle.storage.base import Folder, archive_kind
 
 NEVER_V1 = re.compile(
     r"\.(?:index|meta|data-.*|json|txt|md|py|pb|pbtxt|csv|png|jpe?g|ya?ml|log)$|^events\.out\."
@@ -53,8 +53,10 @@ def other_format_at(folder: Folder, name: str) -> Location | None:
     """
     head = head_of(folder, name)
     format = known.by_content(head)
-    if not format and not signatures.starts_as_v1(head) and not signatures.other_format(head):
-        format = known.by_ending(name)
+    is_known = signatures.starts_as_v1(head) or signatures.other_format(head)
+    if not format and not is_known and (promised := known.by_ending(name)):
+        is_remnant = not any(head) or signatures.stand_in(head)
+        format = promised if is_remnant or not known.FORMATS[promised].shares_endings else None
     return Location(folder, name, format, (name,)) if format else None
 
 
@@ -99,6 +101,8 @@ def _is_v1(folder: Folder, name: str) -> bool:
     head = file.read(0, min(file.size, _V1_HEAD_SIZE))
     if signatures.starts_as_v1(head) or (".ckpt" in name and signatures.stand_in(head)):
         return True
+    if signatures.starts_as_index(head):
+        return False
     return file.size >= FOOTER_SIZE and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC
 
 
@@ -109,7 +113,7 @@ def _could_be_v1(folder: Folder, name: str) -> bool:
     if _is_v1(folder, name):
         return True
     head = head_of(folder, name)
-    if name == filenames.STATE or signatures.other_format(head, name):
+    if name == filenames.STATE or signatures.other_format(head, name) or archive_kind(head):
         return False
     is_stump = len(head) < _STUMP_SIZE and not re.fullmatch(rb"[\s -~]{2,}", head)
     return is_stump or not any(head) or signatures.stand_in(head) is not None
@@ -146,6 +150,7 @@ def checkpoints_in(folder: Folder) -> list[Location]:
 def other_formats_in(folder: Folder) -> list[Location]:
     """The files in a folder whose names promise another format, without an index's shards."""
     names = [name for name, kind in visible(folder) if kind == "file" and known.by_ending(name)]
+    names = [name for name in names if not filenames.is_reserved(name)]
     shards = {name for name in names if is_safetensors_shard(name, names)}
     found = (other_format_at(folder, name) for name in names if name not in shards)
     return [location for location in found if location]

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
+from bundle.codec import signatures
 from bundle.errors import CheckpointNotFoundError, CorruptError
 from bundle.finding.not_found import nothing_at, nothing_in
 from bundle.finding.recognising import (
@@ -19,9 +20,11 @@ from bundle.finding.recognising import (
 )
 from bundle.finding.training import TrainingFolder
 from bundle.formats import filenames
+from bundle.formats.graph import Graph
 from bundle.formats.location import Location, graph_file_in, model_above
-from bundle.storage.base import Folder
-from bundle.storage.paths import PathLike, StorageOptions, resolve
+from bundle.graph import messages
+from bundle.storage.base import Folder, archive_kind
+from bundle.storage.paths import PathLike, StorageOptions, open_archive, resolve
 
 
 def locate(path: PathLike, options: StorageOptions = None) -> Location:
@@ -54,6 +57,20 @@ def locate_each(paths: Iterable[PathLike], options: StorageOptions) -> list[Loca
 
 def locate_in(folder: Folder, name: str) -> Location:
     """The checkpoint that a name in a folder means; the folder's own, for the empty name."""
+    try:
+        return _search(folder, name)
+    except CheckpointNotFoundError as error:
+        # What is sought may have been in the part of an archive that is lost.
+        if folder.damage:
+            raise CorruptError(
+                f"{folder.damage.reason}. In what is left of it, {error.reason}",
+                kind=folder.damage.kind,
+                file=folder.damage.file,
+            ) from None
+        raise
+
+
+def _search(folder: Folder, name: str) -> Location:
     if found := v2_at(folder, name):
         return found
     kind = folder.kind(name) if name else "folder"
@@ -70,25 +87,38 @@ def locate_in(folder: Folder, name: str) -> Location:
 
 
 def _by_file(folder: Folder, name: str) -> Location:
-    if name in filenames.SAVED_MODELS:
+    if name in filenames.MODEL_FILES and graph_file_in(folder):
         return _variables_of(folder)
     # A data file may begin with any bytes at all, so its name has to decide.
-    if not filenames.COMPANION.search(name) and (found := other_format_at(folder, name)):
+    is_companion = filenames.COMPANION.search(name) is not None
+    if not is_companion and (found := other_format_at(folder, name)):
         return found
     if found := at_prefix(folder, name):
         return found
-    if name == filenames.STATE or b"checkpoint_path" in head_of(folder, name):
+    head = head_of(folder, name)
+    if name == filenames.STATE or b"checkpoint_path" in head:
         return _by_state_or_listing(TrainingFolder(folder, name), steps=0)
-    raise nothing_at(folder, name)
+    if not is_companion and archive_kind(head) and not signatures.other_format(head):
+        return locate_in(open_archive(folder, name), "")
+    nothing = nothing_at(folder, name)
+    if name.endswith(".meta") and nothing.kind == "not-found" and Graph.recognises(head):
+        return Location(folder, name, Graph.name, (name,))
+    raise nothing
 
 
 def _variables_of(model: Folder) -> Location:
     folder, stem = model.child(filenames.VARIABLES), filenames.VARIABLES
-    return (
+    found = (
         at_prefix(folder, stem, vouched=True)
         or only([found for found in checkpoints_in(folder) if stem in found.stem], folder.path)
-        or Location(folder, stem, "v2", ())
+        or v2_at(model, stem)
     )
+    if found:
+        return found
+    name = graph_file_in(model) or ""
+    if messages.kind_of(head_of(model, name)) == "graph":
+        return Location(model, name, Graph.name, (name,))
+    return Location(folder, stem, "v2", ())
 
 
 def _has_contents(folder: Folder) -> bool:

@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from bundle.errors import BundleError, CheckpointNotFoundError, CorruptError, blame, some
 from bundle.finding.not_found import without_index
@@ -68,8 +69,10 @@ class TrainingFolder:
             return None
         recorded = state.model_checkpoint_path
         if found := self.find(recorded, state.all_model_checkpoint_paths):
-            return found
-        if lost := without_index(self.folder, _SEPARATOR.split(recorded)[-1]):
+            return replace(found, is_newest=True)
+        stem = _SEPARATOR.split(recorded)[-1]
+        if lost := without_index(self.folder, stem):
+            offer_older(lost, Location(self.folder, stem, "v2", (), is_newest=True))
             raise lost
         others = [found.stem for found in checkpoints_in(self.folder)]
         rest = (
@@ -217,6 +220,21 @@ class TrainingFolder:
             paths = [state.model_checkpoint_path, *state.all_model_checkpoint_paths]
             if any(path and is_gone(path) for path in paths):
                 self.update(remove, durable)
+
+
+def offer_older(error: BundleError, damaged: Location) -> None:
+    """Add to an error about a folder's newest checkpoint that there is an older one."""
+    if not damaged.is_newest:
+        return
+    with suppress(OSError):
+        others = [found for found in checkpoints_in(damaged.folder) if found.stem != damaged.stem]
+        step = filenames.step_of(damaged.stem)
+        older = [at for at in others if step is None or (filenames.step_of(at.stem) or 0) < step]
+        if (
+            older
+            and (offer := f"An older checkpoint is here: {older[-1].prefix!r}.") not in error.remedy
+        ):
+            error.remedy = f"{error.remedy} {offer}".strip()
 
 
 def _drop(state: CheckpointState, is_dropped: Callable[[str], bool]) -> None:

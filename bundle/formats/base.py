@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from bundle.formats.output import Output
+    from bundle.graph.roles import Role
 
 OnDamage = Callable[[BundleError], object]
 
@@ -43,11 +44,17 @@ class Format:
     name: ClassVar[str]
     endings: ClassVar[tuple[str, ...]] = ()
     """File endings that promise this format, so that a damaged file is still reported as one."""
+    shares_endings = False
+    """Whether files of other kinds have those endings too, so that they promise little."""
     output: ClassVar[type[Output[Any]] | None] = None
     """What writes this format, if we do."""
     has_checksums = False
     metadata: Mapping[str, str] = {}
     """Text that the file keeps beside its tensors."""
+    roles: Mapping[str, Role] = {}
+    """What the file itself says that its tensors are for."""
+    architecture: Mapping[str, Any] | None = None
+    """The configuration of the Keras model that the file holds."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -145,6 +152,10 @@ class Format:
         absent = {e for e in entries if (e.offset + e.size if e.size else 0) > sizes[e.shard_id]}
         damage.misreads += absent
         return [entry for entry in entries if entry not in absent] if absent else entries
+
+    def is_checksummed(self, entry: Entry) -> bool:
+        """Whether a checksum covers an entry."""
+        return self.has_checksums
 
     def is_raw(self, entry: Entry) -> bool:
         """Whether an entry's bytes are those of its array, which the reader can fetch by itself."""

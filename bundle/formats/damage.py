@@ -35,7 +35,7 @@ class Damage:
         with self._lock:
             key = error.kind, error.file, error.reason
             if key not in self._errors:
-                self._errors[key] = type(error)(error.reason, kind=error.kind, file=error.file)
+                self._errors[key] = error.affecting([])
             self._errors[key].tensors += error.tensors
 
     @contextmanager

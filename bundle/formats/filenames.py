@@ -6,7 +6,7 @@ STATE = "checkpoint"
 SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 KERAS_METADATA = "keras_metadata.pb"
 FINGERPRINT = "fingerprint.pb"
-MODEL_FILES = (*SAVED_MODELS, KERAS_METADATA, FINGERPRINT)
+MODEL_FILES = (*SAVED_MODELS, KERAS_METADATA, FINGERPRINT, "tfhub_module.pb")
 VARIABLES = "variables"
 ASSETS = "assets"
 
@@ -46,6 +46,12 @@ def natural(name: str) -> list[str]:
 def index(stem: str) -> str:
     """The name of a V2 index."""
     return f"{stem}.index"
+
+
+def meta(stem: str) -> str:
+    """The name of the graph that TF1 saves beside a checkpoint."""
+    shard = V1_SHARD.fullmatch(stem)
+    return f"{shard['stem'] if shard else stem}.meta"
 
 
 def shard(stem: str, shard_id: int, count: int) -> str:

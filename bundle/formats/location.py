@@ -1,7 +1,7 @@
 """Where a checkpoint is, once it has been found."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from bundle.formats import filenames
@@ -17,6 +17,8 @@ class Location:
     format: str
     files: tuple[str, ...]
     """The files that list the tensors. There are none for a SavedModel without variables."""
+    is_newest: bool = field(default=False, compare=False)
+    """Whether the path meant a whole training folder, whose state file chose this checkpoint."""
 
     @property
     def prefix(self) -> str:
@@ -36,8 +38,20 @@ class Location:
     @cached_property
     def graph_file(self) -> tuple[Folder, str] | None:
         """The folder and the graph file of the SavedModel whose variables these are."""
-        is_variables = self.is_tensorflow and filenames.VARIABLES in self.stem
-        return model_above(self.folder) if is_variables else None
+        if not self.is_tensorflow or filenames.VARIABLES not in self.stem:
+            return None
+        if model := model_above(self.folder):
+            return model
+        # An upload through a browser leaves the variables beside the graph file.
+        beside = graph_file_in(self.folder) if self.stem == filenames.VARIABLES else None
+        return (self.folder, beside) if beside else None
+
+    @cached_property
+    def graph_location(self) -> "Location | None":
+        """The graph that goes with this checkpoint: its SavedModel's, or TF1's `.meta` file."""
+        folder, name = self.graph_file or (self.folder, filenames.meta(self.stem))
+        is_there = self.graph_file or (self.is_tensorflow and folder.kind(name) == "file")
+        return Location(folder, name, "graph", (name,)) if is_there else None
 
 
 def graph_file_in(folder: Folder) -> str | None:

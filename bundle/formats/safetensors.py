@@ -143,7 +143,7 @@ class Safetensors(Format):
             yield from listed
             if cause:
                 for name in wanted[file]:
-                    yield type(cause)(cause.reason, kind=cause.kind, file=path, tensors=[name])
+                    yield cause.at(path).affecting([name])
 
     def _list_file(self, shard_id: int) -> Iterator[Record | BundleError]:
         shard = self.open_shard(shard_id)
@@ -185,7 +185,7 @@ class Safetensors(Format):
         for entry in damage.misreads:
             path = self.shard(entry.shard_id).path
             cut = next(error for error in self._cut_off if error.file == path)
-            damage.add(CorruptError(cut.reason, kind=cut.kind, file=path, tensors=[entry.name]))
+            damage.add(cut.affecting([entry.name]))
         return damage.errors
 
 

@@ -8,7 +8,7 @@ from bundle.graph import paths, saved_model
 from bundle.graph.objects import ObjectGraph
 from bundle.pb import model_pb2 as pb
 
-_VARIABLE_OPS = ("VariableV2", "VarHandleOp", "Variable")
+VARIABLE_OPS = ("VariableV2", "VarHandleOp", "Variable")
 
 
 class Need(NamedTuple):
@@ -28,6 +28,11 @@ class Need(NamedTuple):
                 and all(want in (None, got) for want, got in zip(self.shape, shape, strict=True))
             )
         )
+
+
+def source(input: str) -> str:
+    """The name of the node that an input comes from."""
+    return input.removeprefix("^").partition(":")[0]
 
 
 def bad_references(message: pb.MetaGraphDef) -> Iterator[str]:
@@ -71,9 +76,6 @@ def _restored_by_saver(message: pb.MetaGraphDef) -> Iterator[Need]:
     """What the restore operations behind a TF1 graph's saver read; others serve warm starts."""
     nodes = {node.name: node for node in message.graph_def.node}
 
-    def source(input: str) -> str:
-        return input.removeprefix("^").partition(":")[0]
-
     stack = [source(message.saver_def.restore_op_name)]
     seen = set(stack)
     while stack:
@@ -91,7 +93,7 @@ def _restored_by_saver(message: pb.MetaGraphDef) -> Iterator[Need]:
 
 
 def _declared_shape(node: pb.GraphDef.NodeDef | None) -> tuple[int | None, ...] | None:
-    if node is None or node.op not in _VARIABLE_OPS or "shape" not in node.attr:
+    if node is None or node.op not in VARIABLE_OPS or "shape" not in node.attr:
         return None
     shape = saved_model.shape_of(node.attr["shape"].shape)
     # The oldest operation writes an unknown shape as it does a scalar's.

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from heapq import heappop, heappush
+from itertools import count
+from typing import Literal, NamedTuple
 
 from bundle.graph import paths
-from bundle.graph.objects import Node, ObjectGraph, follow, keys_of
+from bundle.graph.objects import MAX_DEPTH, Node, ObjectGraph, follow, keys_of
 from bundle.graph.paths import Path
 
 # TF1 names a slot after its variable and its optimizer, with a number from the second on.
@@ -27,14 +29,34 @@ _SETTINGS = {"iter", "decay", "learning_rate", "momentum", "beta_1", "beta_2", "
 # Newer optimizers also point to the weights that they train.
 _TRAINED = "_trainable_variables"
 
+_ALIAS = re.compile(
+    r"layer-[0-9]+|_?(?:(?:non_)?trainable_)?(?:variables|weights)|keras_api|optimizer|root"
+    r"|signatures|regularization_losses|_self_tracked_trackables|_all_variables|_tracked"
+    r"|_functional|_operations_by_depth|_nodes_by_depth|_(?:in|out)bound_nodes"
+)
+_METRIC_LISTS = {"metrics", "_metrics", "layer_metrics", "_compile_metrics"}
+# The variables that Keras's metrics have, each with how many of them make a metric.
+_METRIC_VARIABLES = [
+    ({"total", "count"}, 2),
+    ({"true_positives", "true_negatives", "false_positives", "false_negatives"}, 2),
+    ({"accumulator", "total_cm"}, 1),
+]
+_STATE_HOLDERS = {"_generator", "seed_generator", "_seed_generator", "_rng"}
+
+
+Kind = Literal["weight", "optimizer", "average", "other"]
+"""`average` is a moving average that shadows a weight. `other` is for metrics and counters."""
+
 
 class Role(NamedTuple):
-    """What the object graph says of one tensor."""
+    """What a graph, or a Keras file, says of one tensor."""
 
-    node: Node
-    path: Path
+    kind: Kind
     variable_name: str | None
-    is_optimizer_state: bool
+    path: Path | None
+    """The route to its object that its key spells, if it has an object."""
+    route: Path
+    """The most telling route to it, through the layers."""
 
 
 def is_tf1_optimizer_state(name: str, exists: Callable[[str], bool]) -> bool:
@@ -52,19 +74,58 @@ def is_tf1_optimizer_state(name: str, exists: Callable[[str], bool]) -> bool:
 
 def roles(graph: ObjectGraph, names: Sequence[str]) -> dict[str, Role]:
     """The role of each of the sorted `names` that the graph knows."""
-    state = _optimizer_state(graph)
+    state, bookkeeping, routes = _optimizer_state(graph), _bookkeeping(graph), telling_routes(graph)
     found: dict[str, Role] = {}
     for node in graph.nodes:
         for attribute in node.attributes:
+            is_weight = attribute.name == paths.VARIABLE and node not in bookkeeping
+            kind: Kind = "optimizer" if node in state else "weight" if is_weight else "other"
             for key in keys_of(attribute, names):
-                # Of several routes to a shared object, prefer the one in its key.
                 spelled = paths.split_key(key)
-                path = spelled[0] if spelled and follow(graph.root, spelled[0]) is node else None
-                role = Role(
-                    node, path or node.edges, attribute.variable_name or None, node in state
-                )
-                found.setdefault(key, role)
+                is_spelled = spelled and spelled[0] and follow(graph.root, spelled[0]) is node
+                path = spelled[0] if spelled and is_spelled else node.edges
+                route = routes.get(node, path) if any(map(is_alias, path)) else path
+                found.setdefault(key, Role(kind, attribute.variable_name or None, path, route))
     return found
+
+
+def is_alias(edge: str) -> bool:
+    """Whether an edge only leads, by position, to objects that have a route of their own."""
+    return _ALIAS.fullmatch(edge) is not None
+
+
+def telling_routes(graph: ObjectGraph) -> dict[Node, Path]:
+    """For each node, the shortest of the routes that go through the fewest aliases."""
+    routes: dict[Node, Path] = {}
+    order = count()
+    queue: list[tuple[int, int, int, Path, Node]] = [(0, 0, next(order), (), graph.root)]
+    while queue:
+        aliases, length, _, route, node = heappop(queue)
+        if node in routes or length > MAX_DEPTH:
+            continue
+        routes[node] = route
+        for edge, child in node.children.items():
+            if child not in routes:
+                cost = aliases + is_alias(edge)
+                heappush(queue, (cost, length + 1, next(order), (*route, edge), child))
+    return routes
+
+
+def _bookkeeping(graph: ObjectGraph) -> set[Node]:
+    """The variables of metrics and random generators, and the running state of recurrent layers."""
+    holders = set()
+    for node in graph.nodes:
+        own = {edge for edge, child in node.children.items() if child.attributes}
+        if own and any(own <= names and len(own) >= least for names, least in _METRIC_VARIABLES):
+            holders.add(node)
+        for edge, child in node.children.items():
+            if edge in _METRIC_LISTS:
+                holders.update(child.children.values())
+            elif edge in _STATE_HOLDERS or (
+                edge in ("states", "_states") and "cell" in node.children
+            ):
+                holders.add(child)
+    return {child for node in holders for child in node.children.values() if child.attributes}
 
 
 def _optimizer_state(graph: ObjectGraph) -> set[Node]:

@@ -5,7 +5,6 @@ The file is only parsed. Nothing in it is imported or run.
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ from bundle.pb import checkpoint_pb2
 from bundle.pb import model_pb2 as pb
 
 _TF1_ASSETS = "saved_model_assets"
-_SPELLED_OUT = re.compile(r"\[type\.googleapis\.com/(?:(tensorflow\.AssetFileDef)|[\w.]+)\]")
 
 
 @dataclass(frozen=True)
@@ -94,29 +92,6 @@ class SavedModel:
 
     path: str
     meta_graphs: tuple[MetaGraph, ...]
-
-
-def parse(data: bytes, is_text: bool) -> pb.SavedModel:
-    """The message in a graph file."""
-    from google.protobuf import text_format
-
-    message = pb.SavedModel()
-    try:
-        if is_text:
-            # The parser would look these types up under TensorFlow's names.
-            text = data.decode("utf-8-sig", "replace")
-            text = _SPELLED_OUT.sub(lambda m: "spelled_out" if m[1] else "other", text)
-            text_format.Merge(text, message, allow_unknown_field=True)
-        else:
-            message.ParseFromString(data)
-    except (DecodeError, text_format.ParseError, RecursionError):
-        raise CorruptError(
-            "the graph file does not parse: it is truncated, or was changed as if it were text",
-            kind="bad-graph",
-        ) from None
-    if not message.meta_graphs:
-        raise CorruptError("the graph file holds no graph", kind="bad-graph")
-    return message
 
 
 def describe(

@@ -195,26 +195,23 @@ class MetaGraphDef(_message.Message):
     def __init__(self, meta_info_def: _Optional[_Union[MetaGraphDef.MetaInfoDef, _Mapping]] = ..., graph_def: _Optional[_Union[GraphDef, _Mapping]] = ..., saver_def: _Optional[_Union[MetaGraphDef.SaverDef, _Mapping]] = ..., collection_def: _Optional[_Mapping[str, CollectionDef]] = ..., signature_def: _Optional[_Mapping[str, SignatureDef]] = ..., asset_file_def: _Optional[_Iterable[_Union[AssetFileDef, _Mapping]]] = ..., object_graph_def: _Optional[_Union[SavedObjectGraph, _Mapping]] = ...) -> None: ...
 
 class GraphDef(_message.Message):
-    __slots__ = ("node",)
-    class Constant(_message.Message):
-        __slots__ = ("string_val",)
-        STRING_VAL_FIELD_NUMBER: _ClassVar[int]
-        string_val: _containers.RepeatedScalarFieldContainer[bytes]
-        def __init__(self, string_val: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    __slots__ = ("node", "library")
     class TypeList(_message.Message):
         __slots__ = ("type",)
         TYPE_FIELD_NUMBER: _ClassVar[int]
         type: _containers.RepeatedScalarFieldContainer[DataType]
         def __init__(self, type: _Optional[_Iterable[_Union[DataType, str]]] = ...) -> None: ...
     class AttrValue(_message.Message):
-        __slots__ = ("list", "shape", "tensor")
+        __slots__ = ("list", "type", "shape", "tensor")
         LIST_FIELD_NUMBER: _ClassVar[int]
+        TYPE_FIELD_NUMBER: _ClassVar[int]
         SHAPE_FIELD_NUMBER: _ClassVar[int]
         TENSOR_FIELD_NUMBER: _ClassVar[int]
         list: GraphDef.TypeList
+        type: DataType
         shape: _checkpoint_pb2.TensorShapeProto
-        tensor: GraphDef.Constant
-        def __init__(self, list: _Optional[_Union[GraphDef.TypeList, _Mapping]] = ..., shape: _Optional[_Union[_checkpoint_pb2.TensorShapeProto, _Mapping]] = ..., tensor: _Optional[_Union[GraphDef.Constant, _Mapping]] = ...) -> None: ...
+        tensor: TensorProto
+        def __init__(self, list: _Optional[_Union[GraphDef.TypeList, _Mapping]] = ..., type: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Union[_checkpoint_pb2.TensorShapeProto, _Mapping]] = ..., tensor: _Optional[_Union[TensorProto, _Mapping]] = ...) -> None: ...
     class NodeDef(_message.Message):
         __slots__ = ("name", "op", "input", "attr")
         class AttrEntry(_message.Message):
@@ -233,12 +230,98 @@ class GraphDef(_message.Message):
         input: _containers.RepeatedScalarFieldContainer[str]
         attr: _containers.MessageMap[str, GraphDef.AttrValue]
         def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., input: _Optional[_Iterable[str]] = ..., attr: _Optional[_Mapping[str, GraphDef.AttrValue]] = ...) -> None: ...
+    class OpDef(_message.Message):
+        __slots__ = ("name",)
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        def __init__(self, name: _Optional[str] = ...) -> None: ...
+    class FunctionDef(_message.Message):
+        __slots__ = ("signature", "node_def")
+        SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+        NODE_DEF_FIELD_NUMBER: _ClassVar[int]
+        signature: GraphDef.OpDef
+        node_def: _containers.RepeatedCompositeFieldContainer[GraphDef.NodeDef]
+        def __init__(self, signature: _Optional[_Union[GraphDef.OpDef, _Mapping]] = ..., node_def: _Optional[_Iterable[_Union[GraphDef.NodeDef, _Mapping]]] = ...) -> None: ...
+    class FunctionDefLibrary(_message.Message):
+        __slots__ = ("function",)
+        FUNCTION_FIELD_NUMBER: _ClassVar[int]
+        function: _containers.RepeatedCompositeFieldContainer[GraphDef.FunctionDef]
+        def __init__(self, function: _Optional[_Iterable[_Union[GraphDef.FunctionDef, _Mapping]]] = ...) -> None: ...
     NODE_FIELD_NUMBER: _ClassVar[int]
+    LIBRARY_FIELD_NUMBER: _ClassVar[int]
     node: _containers.RepeatedCompositeFieldContainer[GraphDef.NodeDef]
-    def __init__(self, node: _Optional[_Iterable[_Union[GraphDef.NodeDef, _Mapping]]] = ...) -> None: ...
+    library: GraphDef.FunctionDefLibrary
+    def __init__(self, node: _Optional[_Iterable[_Union[GraphDef.NodeDef, _Mapping]]] = ..., library: _Optional[_Union[GraphDef.FunctionDefLibrary, _Mapping]] = ...) -> None: ...
+
+class TensorProto(_message.Message):
+    __slots__ = ("dtype", "tensor_shape", "tensor_content", "float_val", "double_val", "int_val", "string_val", "scomplex_val", "int64_val", "bool_val", "dcomplex_val", "half_val", "variant_val", "uint32_val", "uint64_val", "float8_val", "content_offset", "content_size")
+    class Variant(_message.Message):
+        __slots__ = ("type_name", "metadata", "tensors")
+        TYPE_NAME_FIELD_NUMBER: _ClassVar[int]
+        METADATA_FIELD_NUMBER: _ClassVar[int]
+        TENSORS_FIELD_NUMBER: _ClassVar[int]
+        type_name: str
+        metadata: bytes
+        tensors: _containers.RepeatedCompositeFieldContainer[TensorProto]
+        def __init__(self, type_name: _Optional[str] = ..., metadata: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[TensorProto, _Mapping]]] = ...) -> None: ...
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_CONTENT_FIELD_NUMBER: _ClassVar[int]
+    FLOAT_VAL_FIELD_NUMBER: _ClassVar[int]
+    DOUBLE_VAL_FIELD_NUMBER: _ClassVar[int]
+    INT_VAL_FIELD_NUMBER: _ClassVar[int]
+    STRING_VAL_FIELD_NUMBER: _ClassVar[int]
+    SCOMPLEX_VAL_FIELD_NUMBER: _ClassVar[int]
+    INT64_VAL_FIELD_NUMBER: _ClassVar[int]
+    BOOL_VAL_FIELD_NUMBER: _ClassVar[int]
+    DCOMPLEX_VAL_FIELD_NUMBER: _ClassVar[int]
+    HALF_VAL_FIELD_NUMBER: _ClassVar[int]
+    VARIANT_VAL_FIELD_NUMBER: _ClassVar[int]
+    UINT32_VAL_FIELD_NUMBER: _ClassVar[int]
+    UINT64_VAL_FIELD_NUMBER: _ClassVar[int]
+    FLOAT8_VAL_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    dtype: DataType
+    tensor_shape: _checkpoint_pb2.TensorShapeProto
+    tensor_content: bytes
+    float_val: _containers.RepeatedScalarFieldContainer[float]
+    double_val: _containers.RepeatedScalarFieldContainer[float]
+    int_val: _containers.RepeatedScalarFieldContainer[int]
+    string_val: _containers.RepeatedScalarFieldContainer[bytes]
+    scomplex_val: _containers.RepeatedScalarFieldContainer[float]
+    int64_val: _containers.RepeatedScalarFieldContainer[int]
+    bool_val: _containers.RepeatedScalarFieldContainer[bool]
+    dcomplex_val: _containers.RepeatedScalarFieldContainer[float]
+    half_val: _containers.RepeatedScalarFieldContainer[int]
+    variant_val: _containers.RepeatedCompositeFieldContainer[TensorProto.Variant]
+    uint32_val: _containers.RepeatedScalarFieldContainer[int]
+    uint64_val: _containers.RepeatedScalarFieldContainer[int]
+    float8_val: bytes
+    content_offset: int
+    content_size: int
+    def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., tensor_shape: _Optional[_Union[_checkpoint_pb2.TensorShapeProto, _Mapping]] = ..., tensor_content: _Optional[bytes] = ..., float_val: _Optional[_Iterable[float]] = ..., double_val: _Optional[_Iterable[float]] = ..., int_val: _Optional[_Iterable[int]] = ..., string_val: _Optional[_Iterable[bytes]] = ..., scomplex_val: _Optional[_Iterable[float]] = ..., int64_val: _Optional[_Iterable[int]] = ..., bool_val: _Optional[_Iterable[bool]] = ..., dcomplex_val: _Optional[_Iterable[float]] = ..., half_val: _Optional[_Iterable[int]] = ..., variant_val: _Optional[_Iterable[_Union[TensorProto.Variant, _Mapping]]] = ..., uint32_val: _Optional[_Iterable[int]] = ..., uint64_val: _Optional[_Iterable[int]] = ..., float8_val: _Optional[bytes] = ..., content_offset: _Optional[int] = ..., content_size: _Optional[int] = ...) -> None: ...
+
+class VariableDef(_message.Message):
+    __slots__ = ("variable_name", "save_slice_info_def")
+    class SaveSliceInfoDef(_message.Message):
+        __slots__ = ("full_name",)
+        FULL_NAME_FIELD_NUMBER: _ClassVar[int]
+        full_name: str
+        def __init__(self, full_name: _Optional[str] = ...) -> None: ...
+    VARIABLE_NAME_FIELD_NUMBER: _ClassVar[int]
+    SAVE_SLICE_INFO_DEF_FIELD_NUMBER: _ClassVar[int]
+    variable_name: str
+    save_slice_info_def: VariableDef.SaveSliceInfoDef
+    def __init__(self, variable_name: _Optional[str] = ..., save_slice_info_def: _Optional[_Union[VariableDef.SaveSliceInfoDef, _Mapping]] = ...) -> None: ...
 
 class CollectionDef(_message.Message):
-    __slots__ = ("any_list",)
+    __slots__ = ("bytes_list", "any_list")
+    class BytesList(_message.Message):
+        __slots__ = ("value",)
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        value: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, value: _Optional[_Iterable[bytes]] = ...) -> None: ...
     class Any(_message.Message):
         __slots__ = ("value", "spelled_out")
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -251,9 +334,36 @@ class CollectionDef(_message.Message):
         VALUE_FIELD_NUMBER: _ClassVar[int]
         value: _containers.RepeatedCompositeFieldContainer[CollectionDef.Any]
         def __init__(self, value: _Optional[_Iterable[_Union[CollectionDef.Any, _Mapping]]] = ...) -> None: ...
+    BYTES_LIST_FIELD_NUMBER: _ClassVar[int]
     ANY_LIST_FIELD_NUMBER: _ClassVar[int]
+    bytes_list: CollectionDef.BytesList
     any_list: CollectionDef.AnyList
-    def __init__(self, any_list: _Optional[_Union[CollectionDef.AnyList, _Mapping]] = ...) -> None: ...
+    def __init__(self, bytes_list: _Optional[_Union[CollectionDef.BytesList, _Mapping]] = ..., any_list: _Optional[_Union[CollectionDef.AnyList, _Mapping]] = ...) -> None: ...
+
+class KerasMetadata(_message.Message):
+    __slots__ = ("nodes",)
+    class Object(_message.Message):
+        __slots__ = ("node_id", "node_path", "identifier", "metadata")
+        NODE_ID_FIELD_NUMBER: _ClassVar[int]
+        NODE_PATH_FIELD_NUMBER: _ClassVar[int]
+        IDENTIFIER_FIELD_NUMBER: _ClassVar[int]
+        METADATA_FIELD_NUMBER: _ClassVar[int]
+        node_id: int
+        node_path: str
+        identifier: str
+        metadata: str
+        def __init__(self, node_id: _Optional[int] = ..., node_path: _Optional[str] = ..., identifier: _Optional[str] = ..., metadata: _Optional[str] = ...) -> None: ...
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[KerasMetadata.Object]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[KerasMetadata.Object, _Mapping]]] = ...) -> None: ...
+
+class FingerprintDef(_message.Message):
+    __slots__ = ("saved_model_checksum", "checkpoint_hash")
+    SAVED_MODEL_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_HASH_FIELD_NUMBER: _ClassVar[int]
+    saved_model_checksum: int
+    checkpoint_hash: int
+    def __init__(self, saved_model_checksum: _Optional[int] = ..., checkpoint_hash: _Optional[int] = ...) -> None: ...
 
 class SignatureDef(_message.Message):
     __slots__ = ("inputs", "outputs", "method_name")
@@ -360,7 +470,14 @@ class SavedObjectGraph(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[SavedObject, _Mapping]]] = ...) -> None: ...
 
 class SavedObject(_message.Message):
-    __slots__ = ("children", "slot_variables", "asset", "variable", "saveable_objects", "registered_saver")
+    __slots__ = ("children", "slot_variables", "user_object", "asset", "variable", "saveable_objects", "registered_saver")
+    class SavedUserObject(_message.Message):
+        __slots__ = ("identifier", "metadata")
+        IDENTIFIER_FIELD_NUMBER: _ClassVar[int]
+        METADATA_FIELD_NUMBER: _ClassVar[int]
+        identifier: str
+        metadata: str
+        def __init__(self, identifier: _Optional[str] = ..., metadata: _Optional[str] = ...) -> None: ...
     class SavedAsset(_message.Message):
         __slots__ = ("asset_file_def_index",)
         ASSET_FILE_DEF_INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -391,14 +508,16 @@ class SavedObject(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[SavedObject.SaveableObject, _Mapping]] = ...) -> None: ...
     CHILDREN_FIELD_NUMBER: _ClassVar[int]
     SLOT_VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    USER_OBJECT_FIELD_NUMBER: _ClassVar[int]
     ASSET_FIELD_NUMBER: _ClassVar[int]
     VARIABLE_FIELD_NUMBER: _ClassVar[int]
     SAVEABLE_OBJECTS_FIELD_NUMBER: _ClassVar[int]
     REGISTERED_SAVER_FIELD_NUMBER: _ClassVar[int]
     children: _containers.RepeatedCompositeFieldContainer[_checkpoint_pb2.ObjectReference]
     slot_variables: _containers.RepeatedCompositeFieldContainer[_checkpoint_pb2.SlotVariableReference]
+    user_object: SavedObject.SavedUserObject
     asset: SavedObject.SavedAsset
     variable: SavedObject.SavedVariable
     saveable_objects: _containers.MessageMap[str, SavedObject.SaveableObject]
     registered_saver: str
-    def __init__(self, children: _Optional[_Iterable[_Union[_checkpoint_pb2.ObjectReference, _Mapping]]] = ..., slot_variables: _Optional[_Iterable[_Union[_checkpoint_pb2.SlotVariableReference, _Mapping]]] = ..., asset: _Optional[_Union[SavedObject.SavedAsset, _Mapping]] = ..., variable: _Optional[_Union[SavedObject.SavedVariable, _Mapping]] = ..., saveable_objects: _Optional[_Mapping[str, SavedObject.SaveableObject]] = ..., registered_saver: _Optional[str] = ...) -> None: ...
+    def __init__(self, children: _Optional[_Iterable[_Union[_checkpoint_pb2.ObjectReference, _Mapping]]] = ..., slot_variables: _Optional[_Iterable[_Union[_checkpoint_pb2.SlotVariableReference, _Mapping]]] = ..., user_object: _Optional[_Union[SavedObject.SavedUserObject, _Mapping]] = ..., asset: _Optional[_Union[SavedObject.SavedAsset, _Mapping]] = ..., variable: _Optional[_Union[SavedObject.SavedVariable, _Mapping]] = ..., saveable_objects: _Optional[_Mapping[str, SavedObject.SaveableObject]] = ..., registered_saver: _Optional[str] = ...) -> None: ...

@@ -6,8 +6,10 @@ from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from bundle.errors import warn
 from bundle.finding.recognising import checkpoints_in
 from bundle.globs import Globs
+from bundle.reading.model import Model
 from bundle.reading.opening import Opener
 from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions
@@ -99,17 +101,17 @@ class Tensor(StoredTensor):
     def object_path(self) -> str | None:
         """The unescaped path of its object, such as `model/dense/kernel`, if a graph has it."""
         role = self._view.model.roles.get(self._record.name)
-        return "/".join(role.path) if role else None
+        return "/".join(role.path) if role and role.path is not None else None
 
     @property
     def variable_name(self) -> str | None:
-        """The name that its variable had, such as `dense_1/kernel`, if a graph has it."""
+        """The name that its variable had, such as `dense_1/kernel`, if that is known."""
         role = self._view.model.roles.get(self._record.name)
         return role.variable_name if role else None
 
     @property
     def is_optimizer_state(self) -> bool:
-        """Whether only training needs it: by the object graph, or else by TF1's naming."""
+        """Whether only training needs it: by the graphs, or else by TF1's naming."""
         return self._view.model.is_optimizer_state(self._record.name)
 
     def read(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
@@ -165,7 +167,9 @@ class Checkpoint(Mapping[str, Tensor], StoredTensors):
 
     @property
     def format(self) -> str:
-        """`"v2"` or `"v1"` for TensorFlow's checkpoints, `"safetensors"` or `"npz"`."""
+        """`"v2"` or `"v1"` for TensorFlow's checkpoints, or `"safetensors"`, `"npz"`, `"graph"`,
+        `"h5"` or `"keras"`.
+        """
         return self._reader.location.format
 
     @property
@@ -260,6 +264,7 @@ class _Items(ItemsView[str, Tensor]):
 def open(
     path: PathLike,
     *,
+    constants: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
@@ -271,10 +276,11 @@ def open(
     """Open a checkpoint, without reading any values.
 
     `path` is a prefix, any file of a checkpoint, a training folder, a SavedModel, an archive or
-    a URL. `include`, `exclude` and `strip_optimizer` choose tensors. `verify=False` skips the
+    a URL. `constants` adds those of a graph, and `include`, `exclude` and `strip_optimizer`
+    choose among the tensors. `verify=False` skips the
     tensors' checksums. `mmap=True` makes reads give read-only views of the files.
     """
-    choice = Choice(include, exclude, strip_optimizer)
+    choice = Choice(include, exclude, strip_optimizer, constants)
     return Checkpoint(Opener(storage_options, choice, verify, mmap, threads).open(path))
 
 
@@ -282,6 +288,7 @@ def load(
     path: PathLike,
     names: Iterable[str] | None = None,
     *,
+    constants: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
@@ -296,7 +303,10 @@ def load(
     """
     wanted = listed(names)
     opener = Opener(
-        storage_options, Choice(include, exclude, strip_optimizer), verify, threads=threads
+        storage_options,
+        Choice(include, exclude, strip_optimizer, constants),
+        verify,
+        threads=threads,
     )
     return opener.run(path, lambda view: load_from(view, wanted, progress))
 
@@ -314,6 +324,9 @@ def load_from(
     """What `load` does, once the checkpoint is open."""
     records = None if names is None else [view.record(name) for name in names]
     view.reader.hold(records)
+    if view.reader.location.format == "graph" and records is None:
+        for note in view.model.notes():
+            warn(note)
 
     def chosen() -> Iterable[Record]:
         return view.scan() if records is None else records
@@ -322,6 +335,11 @@ def load_from(
     arrays = view.reader.load(chosen(), meter)
     meter.finish()
     return arrays
+
+
+def model_of(checkpoint: Checkpoint) -> Model:
+    """The graphs of an open checkpoint."""
+    return checkpoint._view.model
 
 
 def others_beside(checkpoint: Checkpoint) -> list[str]:

@@ -88,20 +88,21 @@ class Fetcher:
 
     def is_direct(self, entry: Entry) -> bool:
         """Whether an entry can be read without its format: raw, with no checksum but a CRC-32C."""
-        only_format_checks = self.verify and entry.crc32c is None and self.format.has_checksums
+        only_format_checks = entry.crc32c is None and self.is_checked(entry)
         return not only_format_checks and self.format.is_raw(entry)
 
     def is_checked(self, entry: Entry) -> bool:
         """Whether reading an entry would notice that its file has changed."""
-        return self.verify and self.format.has_checksums
+        return self.verify and self.format.is_checksummed(entry)
 
     def fill(
         self, entries: list[Entry], target: Target | None, damage: Damage, meter: Meter
     ) -> None:
         """Read whole entries. Without a target, only check them."""
         _Fill(self, target, damage, meter).run(entries)
-        if unchecked := {entry.shard_id for entry in entries if not self.is_checked(entry)}:
-            for shard_id in unchecked:
+        # All entries of one file are checked in the same way, so one can stand for them.
+        for shard_id, entry in {entry.shard_id: entry for entry in entries}.items():
+            if not self.is_checked(entry):
                 self.format.shard(shard_id).check_unchanged()
 
     def decode(

@@ -5,25 +5,28 @@ The graph modules take a while to import, so each waits until it is needed.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from bundle.codec import signatures
 from bundle.dtypes import STRING
-from bundle.errors import CorruptError, UnsupportedError, blame, some
+from bundle.errors import DAMAGE, CheckpointNotFoundError, CorruptError, blame, some
+from bundle.finding.not_found import offer_renamed_index
 from bundle.formats import filenames
 from bundle.formats.base import ignore
+from bundle.formats.graph import Graph
+from bundle.graph import architecture, roles
+from bundle.graph.objects import ObjectGraph
 from bundle.graph.paths import GRAPH_KEY
+from bundle.graph.roles import Role
 from bundle.reading.reader import Reader
 from bundle.storage.base import stays_inside
 
 if TYPE_CHECKING:
-    from bundle.graph.objects import ObjectGraph
-    from bundle.graph.roles import Role
     from bundle.graph.saved_model import SavedModel
     from bundle.pb import model_pb2
-
-_LARGEST_MESSAGE = 2**31 - 1
 
 
 class Model:
@@ -38,14 +41,29 @@ class Model:
         return sorted(self._reader.list_keys(ignore))
 
     def check_has_its_variables(self) -> None:
-        """Raise if a SavedModel has no checkpoint although its graph needs one."""
-        from bundle.graph.needs import needs
+        """Raise if there is only a graph, whose variables' values were saved beside it."""
+        folder, stem = self._location.folder, self._location.stem
+        if not self._location.files:
+            from bundle.graph.needs import needs
 
-        graphs = self.message.meta_graphs if self.message else ()
-        if wanted := [need.variable for graph in graphs for need in needs(graph, None)]:
-            reason = f"the index is missing, though the model has variables: {some(wanted)}"
-            file = self._location.folder.join(filenames.index(self._location.stem))
-            raise CorruptError(reason, kind="missing-file", file=file)
+            if wanted := [need.variable for meta in self.meta_graphs for need in needs(meta, None)]:
+                reason = f"the index is missing, though the model has variables: {some(wanted)}"
+                error = CorruptError(
+                    reason, kind="missing-file", file=folder.join(filenames.index(stem))
+                )
+                offer_renamed_index(error, folder, stem)
+                raise error
+        graph = self.graph if self._location.format == Graph.name else None
+        if graph and graph.kind != "graph" and graph.variables and not self._reader.wants_constants:
+            raise CheckpointNotFoundError(
+                f"this is a graph, and has no values for its variables {some(graph.variables, 3)}."
+                " Those were saved in .index and .data files, which are not beside it. --constants"
+                " gives the graph's constants",
+                kind="no-values",
+                file=graph.path,
+            )
+
+    # The graphs
 
     @cached_property
     def object_graph(self) -> ObjectGraph | None:
@@ -53,49 +71,28 @@ class Model:
         record = self._reader.find(GRAPH_KEY) if self._location.is_tensorflow else None
         if record is None:
             return None
-        from bundle.graph.objects import ObjectGraph
-
         with blame(self._reader.path, GRAPH_KEY):
             if record.type is not STRING or record.shape:
                 raise CorruptError("the object graph is not one string", kind="bad-graph")
             return ObjectGraph(self._reader.read_string(record))
 
     @cached_property
-    def roles(self) -> dict[str, Role]:
-        """What the object graph says of each tensor that it knows."""
-        from bundle.graph.roles import roles
+    def graph(self) -> Graph | None:
+        """The graph file: the checkpoint's own file, a SavedModel's, or a `.meta`."""
+        if self._reader.graph or not (location := self._location.graph_location):
+            return self._reader.graph
+        with closing(Graph(location)) as graph:
+            return graph
 
-        return roles(self.object_graph, self.keys) if self.object_graph else {}
-
-    def is_optimizer_state(self, key: str) -> bool:
-        """Whether only an optimizer needs a tensor."""
-        from bundle.graph.roles import is_tf1_optimizer_state
-
-        if role := self.roles.get(key):
-            return role.is_optimizer_state
-        return is_tf1_optimizer_state(key, lambda other: self._reader.find(other) is not None)
-
-    @cached_property
-    def message(self) -> model_pb2.SavedModel | None:
-        """The parsed graph file of the SavedModel that this is part of, if any."""
-        if not self._location.graph_file:
-            return None
-        from bundle.graph import saved_model
-
-        folder, name = self._location.graph_file
-        file = folder.open(name)
-        with blame(folder.join(name)):
-            if name.endswith(".cpb") or file.size > _LARGEST_MESSAGE:
-                raise UnsupportedError("graphs over 2 GB, and their chunked form, are beyond us")
-            data = file.read(0, file.size)
-            if error := signatures.stand_in(data[: signatures.HEAD_SIZE]):
-                raise error
-            return saved_model.parse(data, is_text=name.endswith(".pbtxt"))
+    @property
+    def meta_graphs(self) -> list[model_pb2.MetaGraphDef]:
+        """The graphs in that file."""
+        return list(self.graph.message.meta_graphs) if self.graph else []
 
     @cached_property
     def saved_model(self) -> SavedModel | None:
-        """That graph file, described."""
-        if not self._location.graph_file or not self.message:
+        """The graph file of a SavedModel, described."""
+        if not self._location.graph_file:
             return None
         from bundle.graph import saved_model
 
@@ -107,6 +104,100 @@ class Model:
         with blame(folder.join(name)):
             graphs = tuple(
                 saved_model.describe(graph, self.object_graph, self.keys, asset_path)
-                for graph in self.message.meta_graphs
+                for graph in self.meta_graphs
             )
         return saved_model.SavedModel(folder.join(name), graphs)
+
+    def model_file(self, name: str) -> bytes | None:
+        """The content of one of a SavedModel's small files, if it has that file."""
+        folder = self._location.graph_file[0] if self._location.graph_file else None
+        if folder is None or folder.kind(name) != "file":
+            return None
+        file = folder.open(name)
+        data = file.read(0, file.size)
+        if error := signatures.stand_in(data[: signatures.HEAD_SIZE]):
+            raise error.at(folder.join(name))
+        return data
+
+    @cached_property
+    def architecture(self) -> architecture.Config | None:
+        """The configuration of a Keras model."""
+        if not self._location.graph_file:
+            return self._reader.architecture
+        folder, name = self._location.graph_file
+        if (data := self.model_file(filenames.KERAS_METADATA)) is not None:
+            with blame(folder.join(filenames.KERAS_METADATA)):
+                return architecture.of_saved_model(architecture.in_metadata(data))
+        # Before TensorFlow 2.5, the graph file held the configuration itself.
+        nodes = (node for meta in self.meta_graphs[:1] for node in meta.object_graph_def.nodes)
+        with blame(folder.join(name)):
+            return architecture.of_saved_model(
+                (node.user_object.identifier, node.user_object.metadata) for node in nodes
+            )
+
+    def notes(self) -> list[str]:
+        """What the model has, apart from the tensors that the reader lists."""
+        try:
+            has_graph = self._location.graph_file or self._location.format == Graph.name
+            graph = self.graph if has_graph else None
+        except DAMAGE:
+            return []
+        if graph and graph is self._reader.graph:
+            unfrozen = graph.warnings() if self._location.format == Graph.name else ()
+            return [warning.reason for warning in unfrozen if warning.kind == "not-frozen"]
+        if not graph or not graph.sizeable:
+            return []
+        names, size = [e.name for e in graph.sizeable], sum(e.nbytes for e in graph.sizeable)
+        return [
+            f"the graph has constants of {size:,} bytes, which may be weights or vocabularies, and"
+            f" are left out: {some(names, 3)}. --constants adds them"
+        ]
+
+    # The roles
+
+    @cached_property
+    def roles(self) -> Mapping[str, Role]:
+        """What the object graph, or a Keras file, says of each tensor that it knows."""
+        if not self.object_graph:
+            return self._reader.roles
+        found = roles.roles(self.object_graph, self.keys)
+        if self._location.graph_file and not any(role.variable_name for role in found.values()):
+            for key, name in self._names_in_saved_model().items():
+                if key in found:
+                    found[key] = found[key]._replace(variable_name=name)
+        return found
+
+    def _names_in_saved_model(self) -> dict[str, str]:
+        """A model that was loaded and saved again names its variables only in the graph file."""
+        from bundle.graph.saved_model import walk
+
+        try:
+            return {
+                node.attributes[0].key: saved.variable.name
+                for meta in self.meta_graphs
+                for saved, _, node in walk(meta, self.object_graph)
+                if node and node.attributes and saved.variable.name
+            }
+        except DAMAGE:
+            return {}
+
+    @cached_property
+    def _state_by_meta_graph(self) -> dict[str, bool]:
+        from bundle.graph.operations import optimizer_state
+
+        try:
+            return optimizer_state(self.meta_graphs[0]) if self.meta_graphs else {}
+        except DAMAGE:
+            return {}  # The names of the tensors still tell most of it.
+
+    def is_optimizer_state(self, key: str) -> bool:
+        """Whether only an optimizer needs a tensor."""
+        if role := self.roles.get(key):
+            return role.kind == "optimizer"
+        if not self.roles and self._location.graph_location and key in self._state_by_meta_graph:
+            return self._state_by_meta_graph[key]
+        return roles.is_tf1_optimizer_state(key, self._key_set.__contains__)
+
+    @cached_property
+    def _key_set(self) -> set[str]:
+        return set(self.keys)

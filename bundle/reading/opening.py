@@ -1,13 +1,14 @@
 """The one opener: from a path, or from a place that is already known, to a `View`."""
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from bundle.errors import CheckpointReplacedError
+from bundle.errors import CheckpointReplacedError, CorruptError
 from bundle.finding.search import locate
+from bundle.finding.training import offer_older
 from bundle.formats.location import Location
 from bundle.reading.reader import Reader
 from bundle.reading.view import EVERYTHING, Choice, View
@@ -27,18 +28,30 @@ class Opener:
     verify: bool = True
     mmap: bool = False
     threads: int | None = None
+    salvage: bool = False
+    """Whether to open what is left in an archive that is cut short."""
 
     def open(self, source: PathLike | Location) -> View:
         """Open the checkpoint that is there now."""
 
         def attempt() -> View:
             found = source if isinstance(source, Location) else locate(source, self.storage_options)
-            reader = Reader(found, verify=self.verify, mmap=self.mmap, threads=self.threads)
-            return View(reader, self.choice)
+            if found.folder.damage and not self.salvage:
+                raise found.folder.damage
+            with _offering_older(found):
+                reader = Reader(
+                    found,
+                    constants=self.choice.constants,
+                    verify=self.verify,
+                    mmap=self.mmap,
+                    threads=self.threads,
+                )
+                return View(reader, self.choice)
 
         return retrying(attempt)
 
-    def held(self, source: PathLike | Location) -> closing[View]:
+    @contextmanager
+    def held(self, source: PathLike | Location) -> Iterator[View]:
         """Open a checkpoint with all its files, for a `with` block that reads all of it."""
 
         def attempt() -> View:
@@ -46,16 +59,28 @@ class Opener:
             view.reader.hold()
             return view
 
-        return closing(retrying(attempt))
+        with closing(retrying(attempt)) as view, _offering_older(view.reader.location):
+            yield view
 
     def run(self, source: PathLike | Location, job: Callable[[View], T]) -> T:
         """The result of a job on one whole version, even while the checkpoint is overwritten."""
 
         def attempt() -> T:
-            with closing(self.open(source)) as view:
+            with closing(self.open(source)) as view, _offering_older(view.reader.location):
                 return job(view)
 
         return retrying(attempt)
+
+
+@contextmanager
+def _offering_older(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except CorruptError as error:
+        # A tool may have several checkpoints open, and the error may be about another.
+        if (error.file or "").startswith(location.prefix.partition("-?????")[0]):
+            offer_older(error, location)
+        raise
 
 
 def retrying(attempt: Callable[[], T]) -> T:

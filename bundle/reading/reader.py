@@ -17,9 +17,11 @@ from bundle.errors import BundleError, blame
 from bundle.formats.base import Format, OnDamage, fail
 from bundle.formats.damage import Damage
 from bundle.formats.files import Shard
+from bundle.formats.graph import Graph
 from bundle.formats.known import FORMATS
 from bundle.formats.location import Location
 from bundle.formats.v2.format import V2, NoVariables
+from bundle.formats.with_constants import WithConstants
 from bundle.tensor.boxes import Box
 from bundle.tensor.records import Entry, Record
 from bundle.tensor.stream import Stream
@@ -41,6 +43,7 @@ class Reader:
         self,
         location: Location,
         *,
+        constants: bool = False,
         verify: bool = True,
         mmap: bool = False,
         threads: int | None = None,
@@ -52,8 +55,14 @@ class Reader:
         self._format: Format = (FORMATS[location.format] if location.files else NoVariables)(
             location
         )
-        self.path = self._format.path
-        """The file that lists the tensors."""
+        self._own_format, self.wants_constants = self._format, constants
+        self.graph = self._format if isinstance(self._format, Graph) else None
+        """The graph whose constants are among the tensors, if any are."""
+        if constants and location.graph_location:
+            self._format = WithConstants(self._format, location.graph_location)
+            self.graph = self._format.graph
+        self.roles, self.architecture = self._format.roles, self._format.architecture
+        self.metadata, self.path = self._format.metadata, self._format.path
 
     @cached_property
     def _arrays(self) -> Arrays:
@@ -88,11 +97,6 @@ class Reader:
         """Whether part of an entry can be read without the rest, once its checksum has passed."""
         return self._format.is_raw(entry)
 
-    @property
-    def metadata(self) -> Mapping[str, str]:
-        """Text that the file keeps beside its tensors."""
-        return self._format.metadata
-
     # Read
 
     def load(
@@ -110,7 +114,7 @@ class Reader:
 
     def read_string(self, record: Record) -> bytes:
         """A scalar string. For an intact V2 checkpoint this does not import numpy."""
-        peeked = self._format.peek_string(record) if isinstance(self._format, V2) else None
+        peeked = self._own_format.peek_string(record) if isinstance(self._own_format, V2) else None
         return peeked or bytes(self.read(record, ()))
 
     # Stream

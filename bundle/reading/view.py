@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from bundle.errors import DAMAGE, BundleError, some
@@ -23,6 +24,7 @@ class Choice:
     include: Globs = ()
     exclude: Globs = ()
     strip_optimizer: bool = False
+    constants: bool = False
     naming: str = "key"
 
     def __post_init__(self) -> None:
@@ -42,10 +44,9 @@ class View:
     def __init__(self, reader: Reader, choice: Choice = EVERYTHING) -> None:
         self.reader, self.model, self.choice = reader, Model(reader), choice
         self._include, self._exclude = Matcher(choice.include), Matcher(choice.exclude)
-        self._is_everything = choice == EVERYTHING
+        self._is_everything = replace(choice, constants=False) == EVERYTHING
         self._keeps_keys = choice.naming == "key"
-        if not reader.location.files:
-            self.model.check_has_its_variables()
+        self.model.check_has_its_variables()
 
     def close(self) -> None:
         """Let go of the files."""
@@ -68,7 +69,8 @@ class View:
         return self._path_name(key) if role else key
 
     def _path_name(self, key: str) -> str:
-        path, spelled = self.model.roles[key].path, paths.split_key(key)
+        role, spelled = self.model.roles[key], paths.split_key(key)
+        path = role.route if role.path is None else role.path
         # An object other than a variable may have several tensors.
         if spelled and spelled[1] != paths.VARIABLE:
             path = (*path, spelled[1])
@@ -127,11 +129,11 @@ class View:
             return record
         from bundle.reading.suggest import near_matches
 
-        try:
-            roles = self.model.roles.items()
-            variables = {r.variable_name or "": self.name_of(k) for k, r in roles if self.wants(k)}
-        except DAMAGE:
-            variables = {}
-        near = near_matches(str(name), sorted(self.names), variables)
+        aliases: dict[str, str] = {}
+        with suppress(*DAMAGE):
+            for key, role in self.model.roles.items():
+                for alias in filter(None, (role.variable_name, "/".join(role.route))):
+                    aliases |= {alias: self.name_of(key)} if self.wants(key) else {}
+        near = near_matches(str(name), sorted(self.names), aliases)
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
         raise KeyError(f"{self.reader.location.prefix} has no tensor {name!r}.{hint}")

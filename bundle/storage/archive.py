@@ -12,16 +12,17 @@ import io
 import lzma
 import math
 import posixpath
+import re
 import tarfile
 import threading
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 from bundle.errors import CorruptError
-from bundle.storage.base import File, Folder, Kind, absent
+from bundle.storage.base import File, Folder, Kind, absent, archive_kind
 from bundle.storage.spool import Spool
 from bundle.storage.zips import FileObject, Zip, unpacking
 
@@ -58,6 +59,7 @@ class _Archive:
         self.file = folder.open(name)
         self.folders: defaultdict[str, dict[str, Kind]] = defaultdict(dict)
         self.members: dict[str, Callable[[], File]] = {}
+        self.damage: CorruptError | None = None
         self._lock = threading.Lock()
         with unpacking(self.path):
             for member, opener in self._zip_members() if is_zip else self._tar_members():
@@ -81,7 +83,7 @@ class _Archive:
 
         return _Member(self, read, size)
 
-    def _spool(self, open_stream: Callable[[], IO[bytes] | None]) -> Spool:
+    def _spool(self, open_stream: Callable[[], Any]) -> Spool:
         def parts() -> Iterator[bytes]:
             # Streams share the archive's position.
             with unpacking(self.path):
@@ -89,7 +91,7 @@ class _Archive:
                     stream = open_stream()
                 while stream:
                     with self._lock:
-                        part = stream.read(_STEP)
+                        part = stream.read1(_STEP)
                     if not part:
                         return
                     yield part
@@ -106,20 +108,42 @@ class _Archive:
 
         return ((name, partial(open_member, info)) for name, info in archive.members.items())
 
-    def _tar_members(self) -> Iterator[tuple[str, Callable[[], File]]]:
-        file = self.file
-        head = file.read(0, min(file.size, 8))
+    def _decompressed(self) -> File:
+        """The archive itself or, if it is compressed, as much of it as can be unpacked."""
+        head = self.file.read(0, min(self.file.size, 8))
         for magic, decompress in _DECOMPRESSORS.items():
             if head.startswith(magic):
-                stream = decompress(io.BufferedReader(FileObject(file.read, file.size), _STEP))
-                spool = self._spool(lambda: stream)  # noqa: B023
-                file = _Member(self, spool.read, spool.extend(math.inf))
+                source = io.BufferedReader(FileObject(self.file.read, self.file.size), _STEP)
+                spool = self._spool(partial(decompress, source))
+                try:
+                    spool.extend(math.inf)
+                except CorruptError as error:
+                    self.damage = error
+                return _Member(self, spool.read, spool.extend(0))
+        return self.file
+
+    def _tar_members(self) -> Iterator[tuple[str, Callable[[], File]]]:
+        file, name = self._decompressed(), self.place[1]
+        if file is not self.file and not archive_kind(
+            file.read(0, min(file.size, tarfile.BLOCKSIZE))
+        ):
+            # One file was compressed, with no tar around it.
+            return iter([(re.sub(r"\.(?:gz|bz2|xz)$", "", name), lambda: file)])
         archive = tarfile.TarFile(fileobj=io.BufferedReader(FileObject(file.read, file.size), 2048))
+        members = []
+        try:
+            with unpacking(self.path):
+                while info := archive.next():
+                    members.append(info)
+        except CorruptError as error:
+            self.damage = self.damage or error
 
         def opener(info: tarfile.TarInfo) -> Callable[[], File]:
             def open_member() -> File:
                 if info.isfile() and not info.issparse():
-                    return self._in_place(file, info.offset_data, info.size)
+                    return self._in_place(
+                        file, info.offset_data, min(info.size, file.size - info.offset_data)
+                    )
                 try:  # A link to another member, or a file with holes.
                     spool = self._spool(lambda: archive.extractfile(info))
                     return _Member(self, spool.read, spool.extend(math.inf))
@@ -128,7 +152,7 @@ class _Archive:
 
             return open_member
 
-        return ((info.name, opener(info)) for info in archive.getmembers() if not info.isdir())
+        return ((info.name, opener(info)) for info in members if not info.isdir())
 
 
 class ArchiveFolder(Folder):
@@ -136,7 +160,7 @@ class ArchiveFolder(Folder):
 
     def __init__(self, archive: _Archive, inner: str, spelling: tuple[str, str]) -> None:
         self._archive, self._inner, self._spelling = archive, inner, spelling
-        self.path = self.join("")
+        self.path, self.damage = self.join(""), archive.damage
         outer = archive.place[0]
         self.threads, self.request_size, self.gap = outer.threads, outer.request_size, outer.gap
 

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from bundle.errors import UnsupportedError
+from bundle.errors import BundleError, UnsupportedError
 
 Kind = Literal["file", "folder"]
 
@@ -24,6 +24,16 @@ def absent(path: str) -> FileNotFoundError:
 def stays_inside(filename: str) -> bool:
     """Whether a name leads to something inside its folder, on every system."""
     return not re.search(r"^[/\\]|^[a-zA-Z]:|(?:^|[/\\])\.\.(?:[/\\]|$)|\0", filename)
+
+
+def archive_kind(head: bytes) -> str | None:
+    """`"zip"` or `"tar"` for a file that begins as an archive, or as anything compressed."""
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    is_compressed = re.match(rb"\x1f\x8b\x08|BZh[1-9]1AY&SY|\xfd7zXZ\x00", head)
+    # Every kind of tar has a file's mode, and later its header's checksum, in octal digits.
+    is_tar = re.match(rb"(?s).{100}[0-7 ]{6,7}[\0 ].{40,41}[0-7 ]{6,7}[\0 ]", head)
+    return "tar" if is_compressed or is_tar else None
 
 
 class File(ABC):
@@ -79,6 +89,9 @@ class Folder(ABC):
     """As the user would write it: empty, or ending in a separator."""
 
     writable = False
+
+    damage: BundleError | None = None
+    """Why files may be missing here: the folder is in an archive that is cut short."""
 
     local = False
     """Whether files can be mapped, and a request costs next to nothing."""

@@ -168,7 +168,11 @@ class LocalFolder(Folder):
                 return {
                     entry.name: "folder" if entry.is_dir() else "file"
                     for entry in entries
-                    if not entry.is_symlink() or self.kind(entry.name)
+                    if (
+                        self.kind(entry.name)
+                        if entry.is_symlink()
+                        else entry.is_file() or entry.is_dir()
+                    )
                 }
         except (FileNotFoundError, NotADirectoryError):
             return {}

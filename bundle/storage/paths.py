@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from bundle.errors import CheckpointNotFoundError
-from bundle.storage.base import Folder
+from bundle.storage.base import Folder, archive_kind
 from bundle.storage.local import LocalFolder
 
 PathLike = str | os.PathLike[str]
@@ -18,6 +18,7 @@ _INSIDE_ARCHIVE = re.compile(r"(zip|tar)://(.*?)(?:::(.+))?", re.DOTALL)
 _ARCHIVE_NAME = re.compile(
     r"\.(?:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)(?=[/\\]|$)", re.IGNORECASE
 )
+_TAR_HEADER_SIZE = 512
 _EXTRAS = {
     "s3": ("s3", "s3fs"),
     "s3a": ("s3", "s3fs"),
@@ -43,13 +44,14 @@ def resolve(path: PathLike, options: StorageOptions = None) -> tuple[Folder, str
             raise ValueError(f"{text} names no archive: write {kind}://inner/path::archive.{kind}")
         outer = os.fsdecode(outer)
         folder, name = _plain(*_split_query(outer), {k: v for k, v in options.items() if k != "fo"})
-        return _inside(folder, name, kind == "zip", inner, (f"{kind}://", f"::{folder.join(name)}"))
+        if folder.kind(name) != "file":
+            raise CheckpointNotFoundError("there is no such archive", file=folder.join(name))
+        return _inside(open_archive(folder, name, kind), inner)
     text, query = _split_query(text)
     for match in _ARCHIVE_NAME.finditer(text):
         folder, name = _plain(text[: match.end()], query, options)
-        if folder.kind(name) == "file":
-            is_zip, inner = match[0].lower() == ".zip", text[match.end() :]
-            return _inside(folder, name, is_zip, inner, (folder.join(name) + "/", ""))
+        if folder.kind(name) == "file" and (match.end() < len(text) or _kind_of(folder, name)):
+            return _inside(open_archive(folder, name), text[match.end() :])
     return _plain(text, query, options)
 
 
@@ -58,20 +60,29 @@ def is_archive_name(name: str) -> bool:
     return _ARCHIVE_NAME.search(name) is not None
 
 
+def _kind_of(folder: Folder, name: str) -> str | None:
+    file = folder.open(name)
+    return archive_kind(file.read(0, min(file.size, _TAR_HEADER_SIZE)))
+
+
+def open_archive(folder: Folder, name: str, scheme: str | None = None) -> Folder:
+    """The top folder of an archive. With a `scheme`, paths in it are spelled as chained URLs."""
+    from bundle.storage.archive import ArchiveFolder
+
+    path = folder.join(name)
+    kind = _kind_of(folder, name) or scheme or ("zip" if name.lower().endswith(".zip") else "tar")
+    is_plain_path = not scheme and is_archive_name(name)
+    spelling = (path + "/", "") if is_plain_path else (f"{kind}://", f"::{path}")
+    return ArchiveFolder.top(folder, name, kind == "zip", spelling)
+
+
 def _split_query(text: str) -> tuple[str, str]:
     # The question marks of a V1 pattern start no query.
     match = re.fullmatch(r"(https?://.*?)((?<!\?)\?(?!\?).*)", text, re.IGNORECASE)
     return (match[1], match[2]) if match else (text, "")
 
 
-def _inside(
-    folder: Folder, name: str, is_zip: bool, inner: str, spelling: tuple[str, str]
-) -> tuple[Folder, str]:
-    from bundle.storage.archive import ArchiveFolder
-
-    if folder.kind(name) != "file":
-        raise CheckpointNotFoundError("there is no such archive", file=folder.join(name))
-    folder = ArchiveFolder.top(folder, name, is_zip, spelling)
+def _inside(folder: Folder, inner: str) -> tuple[Folder, str]:
     *steps, last = re.split(r"[/\\]", inner)
     for step in steps:
         if step not in ("", "."):

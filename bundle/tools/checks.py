@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from bundle.codec import signatures
-from bundle.errors import DAMAGE, BundleError, CorruptError
+from bundle.codec import signatures, wire
+from bundle.errors import DAMAGE, BundleError, CorruptError, some
 from bundle.finding.recognising import head_of
 from bundle.finding.training import TrainingFolder
 from bundle.formats import filenames
 from bundle.formats.damage import Damage
+from bundle.formats.graph import bare_graph
 from bundle.graph import needs, saved_model
 from bundle.graph.objects import ObjectGraph, keys_of
 from bundle.pb import model_pb2
@@ -35,14 +36,37 @@ def graph_problems(view: View, comparable: bool) -> list[BundleError]:
             )
     if graph_file := reader.location.graph_file:
         folder, name = graph_file
-        try:
-            for graph in model.message.meta_graphs if model.message else ():
-                found = [*_reference_problems(graph), *_asset_problems(graph, folder)]
-                for problem in (*found, *(_unmet(graph, reader, objects) if comparable else ())):
-                    damage.add(problem.at(folder.join(name)))
-        except DAMAGE as error:
-            damage.add(error.at(folder.join(name)))
+        for problem in _model_problems(view, folder, objects, comparable):
+            damage.add(problem.at(folder.join(name)))
     return damage.errors
+
+
+def _model_problems(
+    view: View, folder: Folder, objects: ObjectGraph | None, comparable: bool
+) -> Iterator[BundleError]:
+    """What is wrong with the files of a SavedModel, apart from its variables."""
+    model = view.model
+    try:
+        if model.graph and model.graph.kind == "graph":
+            yield bare_graph(model.graph.path)
+        for graph in model.meta_graphs:
+            yield from _reference_problems(graph)
+            yield from _asset_problems(graph, folder)
+            if comparable:
+                yield from _unmet(graph, view.reader, objects)
+    except DAMAGE as error:
+        yield error
+    try:
+        model.architecture  # noqa: B018
+    except DAMAGE as error:
+        yield error
+    try:
+        data = model.model_file(filenames.FINGERPRINT) or b""
+        wire.parse(model_pb2.FingerprintDef(), data, "it")
+    except CorruptError as error:
+        remedy = "TensorFlow loads the model without this file, so it can be removed."
+        file = folder.join(filenames.FINGERPRINT)
+        yield CorruptError(error.reason, kind="bad-fingerprint", file=file, remedy=remedy)
 
 
 def _reference_problems(graph: model_pb2.MetaGraphDef) -> Iterator[BundleError]:
@@ -63,7 +87,12 @@ def _asset_problems(graph: model_pb2.MetaGraphDef, model: Folder) -> Iterator[Bu
             folder = folder.child(step)
         if not (kind := folder.kind(name)):
             reason = f"the asset {filename!r} is missing"
-            yield CorruptError(reason, kind="missing-asset", file=folder.join(name))
+            remedy = (
+                "It lies beside the graph file: move it into `assets/`."
+                if model.kind(name)
+                else None
+            )
+            yield CorruptError(reason, kind="missing-asset", file=folder.join(name), remedy=remedy)
         elif kind == "file":
             error = signatures.stand_in(head_of(folder, name))
             # An asset may well be a web page.
@@ -90,9 +119,21 @@ def _unmet(
                 yield CorruptError(reason, kind="variable-mismatch", tensors=[record.name])
 
 
-def harmless_findings(reader: Reader) -> Iterator[BundleError]:
+def harmless_findings(view: View) -> Iterator[BundleError]:
     """What is untidy, but does not keep the checkpoint from being read."""
-    folder, stem = reader.location.folder, reader.location.stem
+    reader = view.reader
+    folder, stem, graph_file = (
+        reader.location.folder,
+        reader.location.stem,
+        reader.location.graph_file,
+    )
+    if graph_file and graph_file[0] is folder:
+        reason = (
+            "TensorFlow needs the files `variables.*` in a folder `variables/` beside the graph"
+        )
+        yield BundleError(reason, kind="flat-model", file=reader.path)
+    elif not graph_file:
+        yield from _meta_findings(view)
     # Whoever may read a checkpoint may still be forbidden to list its folder.
     with suppress(PermissionError):
         yield from _file_findings(reader, folder, stem)
@@ -102,6 +143,24 @@ def harmless_findings(reader: Reader) -> Iterator[BundleError]:
     if stem == name == filenames.VARIABLES and not reader.location.graph_file:
         reason = "these are the variables of a SavedModel whose graph file is not here"
         yield BundleError(reason, kind="absent-graph", file=above.join(filenames.SAVED_MODELS[0]))
+
+
+def _meta_findings(view: View) -> Iterator[BundleError]:
+    """A `.meta` file is not needed to read the tensors, so what is wrong with it is no damage."""
+    if not (meta := view.reader.location.graph_location):
+        return
+    try:
+        unmet = (
+            _unmet(graph, view.reader, view.model.object_graph) for graph in view.model.meta_graphs
+        )
+        if wrong := sorted(
+            {name for errors in unmet for error in errors for name in error.tensors}
+        ):
+            reason = f"it no longer fits the checkpoint, which lacks or has changed {some(wrong)}"
+            yield BundleError(reason, kind="stale-meta", file=meta.prefix)
+    except DAMAGE as error:
+        if error.file == meta.prefix:
+            yield BundleError(error.reason, kind="bad-meta", file=meta.prefix)
 
 
 def _file_findings(reader: Reader, folder: Folder, stem: str) -> Iterator[BundleError]:

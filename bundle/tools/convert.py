@@ -14,12 +14,13 @@ from bundle.globs import Globs, Matcher
 from bundle.graph import editing
 from bundle.graph.paths import GRAPH_KEY
 from bundle.reading.opening import Opener
-from bundle.reading.view import Choice, View
-from bundle.storage.paths import PathLike, StorageOptions
+from bundle.reading.view import EVERYTHING, Choice, View
+from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.tensor.records import Record, Spec
 from bundle.tensor.stream import Stream
 from bundle.tools import slicing
 from bundle.tools.casting import Cast, float_type
+from bundle.tools.copying import ModelCopy
 from bundle.tools.renaming import Renamer, Renames
 from bundle.tools.verify import Problem
 from bundle.work import Meter, Progress
@@ -53,7 +54,8 @@ def convert(
     source: PathLike,
     destination: PathLike,
     *,
-    format: FormatName | None = None,
+    format: FormatName | Literal["saved_model"] | None = None,
+    constants: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
@@ -76,10 +78,17 @@ def convert(
     `include` and `exclude` are globs. `names` chooses what tensors are called, and then `rename`
     applies its pairs of regular expression and replacement in turn. `cast` changes the type of
     floating-point tensors. `partitions` slices each tensor along its first axis. `skip_damaged`
-    keeps what is intact. Values and tensors that are lost also cause a warning.
+    keeps what is intact. `format="saved_model"` copies a whole SavedModel.
+    Values and tensors that are lost also cause a warning.
     """
-    choice = Choice(include, exclude, strip_optimizer, naming=names)
+    choice = Choice(include, exclude, strip_optimizer, constants, naming=names)
     renamer, cast_to = Renamer(rename), float_type(cast)
+    opener = Opener(storage_options, choice, threads=threads, salvage=skip_damaged)
+    if format == "saved_model":
+        changes = rename, cast, partitions, max_shard_size, skip_damaged, update_state
+        if choice != EVERYTHING or any(changes):
+            raise ValueError("a SavedModel is copied as it is, so its tensors cannot be changed")
+        return _copy_model(opener, source, destination, overwrite, durable, dry_run, progress)
     options = Options(
         format=format,
         max_shard_size=max_shard_size,
@@ -91,7 +100,7 @@ def convert(
     )
     transaction = Transaction(destination, options)
     _check_partitions(partitions, transaction)
-    with Opener(storage_options, choice, threads=threads).held(source) as view:
+    with opener.held(source) as view:
         job = _Job(view, transaction, cast_to, partitions)
         job.choose(skip_damaged)
         passes = skip_damaged + (not dry_run)
@@ -104,6 +113,24 @@ def convert(
         transaction.meter.finish()
     _warn(job.result, cast_to)
     return job.result
+
+
+def _copy_model(
+    opener: Opener,
+    source: PathLike,
+    destination: PathLike,
+    overwrite: bool,
+    durable: bool,
+    dry_run: bool,
+    progress: Progress | None,
+) -> Conversion:
+    folder, name = resolve(destination, opener.storage_options)
+    with opener.held(source) as view:
+        copy = ModelCopy(view, folder.child(name) if name else folder, overwrite)
+        if not dry_run:
+            copy.write(durable, progress)
+        names = {key: key for key in view.names}
+    return Conversion("saved_model", names, notes=copy.notes, nbytes=copy.nbytes)
 
 
 def _check_partitions(partitions: int | None, transaction: Transaction) -> None:
@@ -141,6 +168,8 @@ class _Job:
     def skip_damaged(self, meter: Meter) -> None:
         self._reader.check(self._records.values(), self._damage, meter)
         errors = self._reader.explain(self._damage)
+        if cut := self._reader.location.folder.damage:
+            errors.append(cut)
         self.result.lost = [Problem._of(error) for error in errors]
         for error in errors:
             for key in error.tensors:
@@ -163,6 +192,7 @@ class _Job:
         self._plan = self._transaction.plan(specs, self._keys)
         self._transaction.check_model(specs, self._graph_to_write)
         self._plan_metadata()
+        self._note_what_stays_behind()
 
     def _spec(self, name: str, record: Record) -> Spec:
         type = record.type
@@ -206,6 +236,19 @@ class _Job:
                 f"the file's own metadata ({some(list(metadata))}) is left out, since"
                 f" {self.result.format} has no place for it"
             )
+
+    def _note_what_stays_behind(self) -> None:
+        source, destination = self._reader.location, self._transaction.location
+        if source.identity == destination.identity:
+            return
+        self.result.notes += self._view.model.notes()
+        if source.graph_file and not destination.graph_file:
+            self.result.notes.append(
+                "only tensors are written, and the model's graph and assets stay behind."
+                " --format saved_model copies all of it"
+            )
+        elif self._reader.architecture:
+            self.result.notes.append("only tensors are written, and not the model's architecture")
 
     def write(self) -> None:
         records = [self._records[self._keys[spec.name]] for spec in self._plan]

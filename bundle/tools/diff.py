@@ -53,6 +53,7 @@ def diff(
     *,
     rtol: float = 0.0,
     atol: float = 0.0,
+    constants: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
@@ -66,7 +67,9 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"tolerances cannot be negative: rtol is {rtol} and atol is {atol}")
-    opener = Opener(storage_options, Choice(include, exclude, strip_optimizer), threads=threads)
+    opener = Opener(
+        storage_options, Choice(include, exclude, strip_optimizer, constants), threads=threads
+    )
     with opener.held(a) as first, opener.held(b) as second:
         old, new = ({view.name_of(r.name): r for r in view.scan()} for view in (first, second))
         # Only TensorFlow's formats have a use for the object graph.

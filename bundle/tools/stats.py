@@ -43,6 +43,7 @@ class Stats:
 def stats(
     path: PathLike,
     *,
+    constants: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
@@ -51,7 +52,7 @@ def stats(
     storage_options: StorageOptions = None,
 ) -> dict[str, Stats]:
     """Summarise each numeric tensor, or those that the options choose."""
-    choice = Choice(include, exclude, strip_optimizer)
+    choice = Choice(include, exclude, strip_optimizer, constants)
     with Opener(storage_options, choice, threads=threads).held(path) as view:
         records = [record for record in view.scan() if record.type.width]
         meter = Meter(progress, lambda: 2 * sum(record.nbytes for record in records))

@@ -83,6 +83,7 @@ def _branches(path: Path, value: Any) -> dict[str, Any] | None:
 def load_tree(
     path: PathLike,
     *,
+    constants: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
@@ -102,13 +103,19 @@ def load_tree(
         arrays.pop(GRAPH_KEY, None)
         return _nest({name: (_path_of(name, view), array) for name, array in arrays.items()})
 
-    choice = Choice(include, exclude, strip_optimizer)
+    choice = Choice(include, exclude, strip_optimizer, constants)
     return Opener(storage_options, choice, verify, threads=threads).run(path, job)
 
 
 def _path_of(name: str, view: View) -> Path:
     role, spelled = view.model.roles.get(name), paths.split_key(name)
-    path = role.path if role else spelled[0] if spelled else tuple(name.split("/"))
+    path = (
+        role.path
+        if role and role.path is not None
+        else spelled[0]
+        if spelled
+        else tuple(name.split("/"))
+    )
     if len(path) > MAX_DEPTH:
         raise UnsupportedError(f"a name has more than {MAX_DEPTH} parts", tensors=[name])
     return (*path, spelled[1]) if spelled and (spelled[1] != paths.VARIABLE or not path) else path

@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from bundle.errors import DAMAGE, BundleError, CheckpointNotFoundError, CorruptError
+from bundle.finding.training import offer_older
 from bundle.formats.base import ignore
 from bundle.formats.damage import Damage
 from bundle.graph.paths import GRAPH_KEY
@@ -135,8 +136,8 @@ def _examine(check_values: CheckValues, view: View) -> Report:
     # What could not be read cannot be compared with a graph, and has its finding already.
     comparable = is_listed and not any(GRAPH_KEY in error.tensors for error in errors)
     errors += [*problems, *checks.graph_problems(view, comparable)]
+    if errors:
+        offer_older(errors[0], reader.location)
     report.problems = [Problem._of(error) for error in errors]
-    report.warnings = [
-        Problem._of(error) for error in (*warnings, *checks.harmless_findings(reader))
-    ]
+    report.warnings = [Problem._of(error) for error in (*warnings, *checks.harmless_findings(view))]
     return report

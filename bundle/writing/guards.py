@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
-from bundle.errors import DAMAGE, some
+from bundle.errors import DAMAGE
 from bundle.finding import recognising
 from bundle.formats import filenames, known
 from bundle.formats.base import ignore
+from bundle.formats.graph import Graph
 from bundle.formats.location import Location, graph_file_in
+from bundle.graph.objects import ObjectGraph
 from bundle.graph.paths import GRAPH_KEY
-from bundle.reading.model import Model
 from bundle.reading.reader import Reader
 from bundle.storage.base import Folder
 from bundle.storage.paths import is_archive_name
@@ -84,37 +86,23 @@ def names_to_replace(folder: Folder, stem: str, format: str) -> list[str]:
     return [name for name in names if folder.is_taken(name)]
 
 
-def misfit_with_model(
-    location: Location, tensors: Mapping[str, Spec], graph: bytes | None
-) -> Exception | None:
-    """An error if new variables at a location would keep their SavedModel from loading."""
+def misfits(location: Location, tensors: Mapping[str, Spec], graph: bytes | None) -> list[str]:
+    """What the graph beside a location needs, and would not find in these new tensors."""
     from bundle.graph import needs
-    from bundle.graph.objects import ObjectGraph
 
     wrong: set[str] = set()
     # Either the old variables or the graph may be damaged, and then the other has to do.
-    try:
-        if old := recognising.at_prefix(location.folder, location.stem):
+    with suppress(*DAMAGE):
+        if location.graph_file and (old := recognising.at_prefix(location.folder, location.stem)):
             for record in Reader(old).scan(ignore):
                 if record.name not in tensors or tensors[record.name].type is not record.type:
                     wrong.add(record.name)
-    except DAMAGE:
-        pass
-    try:
-        message = Model(Reader(Location(location.folder, location.stem, "v2", ()))).message
+    with suppress(*DAMAGE):
+        assert location.graph_location
         objects = ObjectGraph(graph) if graph else None
-        for meta_graph in message.meta_graphs if message else ():
+        for meta_graph in Graph(location.graph_location).message.meta_graphs:
             for need in needs.needs(meta_graph, objects):
                 new = tensors.get(need.key or "")
                 if new is None or not need.accepts(new.type.name, new.shape):
                     wrong.add(need.key or need.variable)
-    except DAMAGE:
-        pass
-    if not wrong:
-        return None
-    return ValueError(
-        f"{location.prefix!r} are a SavedModel's variables, which TensorFlow loads only with all"
-        f" their names, types and shapes. These would be missing or different:"
-        f" {some(sorted(wrong, key=lambda name: (name == GRAPH_KEY, name)))}."
-        " Write the result elsewhere"
-    )
+    return sorted(wrong, key=lambda name: (name == GRAPH_KEY, name))

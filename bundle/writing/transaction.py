@@ -82,8 +82,9 @@ class Transaction:
         self._failure: BaseException | None = None
         self._check_options()
         self._check_destination()
-        # A SavedModel's variables are compared with its graph, so they are tracked as they come.
-        self._model_tensors: dict[str, Spec] | None = {} if self.location.graph_file else None
+        # Tensors that lie beside a graph are compared with it, so they are tracked as they come.
+        self._model_tensors: dict[str, Spec] | None = {} if self.location.graph_location else None
+        self._is_model_checked = False
         self._model_graph: bytes | None = None
 
     # Guards
@@ -151,11 +152,23 @@ class Transaction:
         self._settings = self._settings._replace(metadata=metadata)
 
     def check_model(self, tensors: Iterable[Spec], graph: Callable[[], bytes | None]) -> None:
-        """Object if the destination is a SavedModel's variables, and these would not fit it."""
-        if self._model_tensors is not None:
-            by_name = {spec.name: spec for spec in tensors}
-            if error := guards.misfit_with_model(self.location, by_name, graph()):
-                self._object(error)
+        """Object if these tensors would not fit the graph that lies beside the destination."""
+        if self._model_tensors is None or self._is_model_checked:
+            return
+        self._is_model_checked = True
+        wrong = guards.misfits(self.location, {spec.name: spec for spec in tensors}, graph())
+        if wrong and self.location.graph_file:
+            reason = (
+                f"{self.location.prefix!r} are a SavedModel's variables, which TensorFlow loads"
+                f" only with all their names, types and shapes. These would be missing or"
+                f" different: {some(wrong)}. Write the result elsewhere"
+            )
+            self._object(ValueError(reason))
+        elif wrong:
+            meta = self.location.folder.join(filenames.meta(self.location.stem))
+            warn(
+                f"{meta!r} no longer fits its checkpoint, which lacks or has changed {some(wrong)}"
+            )
 
     # Staging
 
@@ -273,7 +286,18 @@ class Transaction:
         if error is None:
             if self._options.update_state:
                 TrainingFolder(self.location.folder).record(self.location.stem, self.durable)
+            self._remove_fingerprint()
             self.meter.finish()
+
+    def _remove_fingerprint(self) -> None:
+        """A SavedModel's fingerprint has a hash of the old index. TensorFlow loads without it."""
+        model = self.location.graph_file[0] if self.location.graph_file else None
+        if model and model.kind(filenames.FINGERPRINT) == "file":
+            model.remove(filenames.FINGERPRINT)
+            path = model.join(filenames.FINGERPRINT)
+            self.notes.append(f"{path!r} was removed, since it described the old variables")
+            if self._options.warn_only:
+                warn(self.notes[-1])
 
     def _commit(self) -> None:
         self.check_usable()

@@ -1,6 +1,5 @@
 """The command: output, streams and exit statuses."""
 
-import json
 import os
 import pty
 import subprocess
@@ -17,19 +16,6 @@ from bundle.cli.main import run
 
 COMMAND = [sys.executable, "-m", "bundle"]
 SLICED, KERAS = FIXTURES / "sliced", FIXTURES / "keras"
-
-
-@pytest.fixture
-def cli(capsys):
-    """Runs a command that must end with `status`. Gives its output, parsed if it is JSON."""
-
-    def cli(*arguments, status=0, errors=None):
-        assert run(list(map(str, arguments))) == status
-        out, err = capsys.readouterr()
-        assert errors in err if errors else not err
-        return json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out
-
-    return cli
 
 
 def words(text):

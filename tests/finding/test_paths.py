@@ -141,8 +141,13 @@ def torch_file(path):
 @pytest.mark.parametrize(
     ("name", "write", "called"),
     [
-        ("weights", lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99)), "HDF5"),
-        ("model.keras", lambda path: zipfile.ZipFile(path, "w").close(), "Keras 3"),
+        ("m", lambda path: path.write_bytes(b"\x1c\0\0\0TFL3" + bytes(99)), "TensorFlow Lite"),
+        ("m.pb", lambda path: path.write_bytes(b"\x08\x07\x12\x07pytorch" * 9), "ONNX"),
+        ("model.json", lambda path: path.write_text('{"modelTopology": {}}'), "TensorFlow.js"),
+        ("checkpoint_9", lambda path: path.write_bytes(b"\x82\xa6params" * 9), "Flax"),
+        ("checkpoint", lambda path: path.write_bytes(b"\x82\xa7version\x03\xff" * 9), "T5X"),
+        ("best.pth.tar", torch_file, "PyTorch"),
+        ("old.pth.tar", lambda path: path.write_bytes(b"\x80\x02\x8a\nl\xfc" * 99), "PyTorch"),
         ("last.ckpt", torch_file, "PyTorch"),
         ("old.ckpt", lambda path: path.write_bytes(b"\x80\x02\x8a\nl\xfc\x9cF" * 9), "PyTorch"),
     ],

@@ -51,7 +51,7 @@ import sys, bundle
 [getattr(bundle, name) for name in bundle.__all__]
 bundle.convert({str(FIXTURES / "keras")!r}, {str(prefix)!r})
 bundle.verify({str(prefix)!r})
-print({{"fsspec", "dask", "tensorflow", "ml_dtypes", "rich"}} & sys.modules.keys())
+print({{"fsspec", "h5py", "dask", "tensorflow", "ml_dtypes", "rich"}} & sys.modules.keys())
 """
     assert python(script).stdout == "set()\n"
 
@@ -63,6 +63,7 @@ print({{"fsspec", "dask", "tensorflow", "ml_dtypes", "rich"}} & sys.modules.keys
         ("gcsfs", "open('gs://bucket/ckpt')", "gcs"),
         ("fsspec", "open('http://127.0.0.1/ckpt')", "remote"),
         ("dask", "dask", "dask"),
+        ("h5py", f"open({str(FIXTURES / 'models/keras2.h5')!r})", "h5"),
     ],
 )
 def test_a_missing_extra_gives_the_line_that_installs_it(module, use, extra):

@@ -15,6 +15,7 @@ from bundle.pb import checkpoint_pb2 as pb
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "fixtures"
+MODELS = FIXTURES / "models"
 GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 FIXED_WIDTH = [type for type in dtypes.TYPES if type.width]

@@ -42,7 +42,7 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-@pytest.mark.parametrize("folder", sorted(p.name for p in FIXTURES.glob("[a-z]*/")))
+@pytest.mark.parametrize("folder", sorted({p.name for p in FIXTURES.glob("[a-z]*/")} - {"models"}))
 def test_every_fixture_converts_to_an_equal_bundle(prefix, folder):
     bundle.convert(FIXTURES / folder, prefix, max_shard_size=64, durable=False)
     assert bundle.diff(FIXTURES / folder, prefix).equal

@@ -124,10 +124,7 @@ class V1(Format):
         for error in damage.errors:
             # The slices that are missing were listed in the file that is lost.
             if error.kind == "slice-gap" and self._lost_files:
-                lost = self._lost_files[0]
-                error = type(lost)(
-                    lost.reason, kind=lost.kind, file=lost.file, tensors=error.tensors
-                )
+                error = self._lost_files[0].affecting(error.tensors)
             findings.add(error)
         return findings.errors
 

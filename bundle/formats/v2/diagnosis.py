@@ -8,7 +8,7 @@ from functools import cached_property
 
 from bundle.codec import signatures
 from bundle.codec.span import WINDOW
-from bundle.errors import CorruptError, some
+from bundle.errors import RENAME_BACK, CorruptError, some
 from bundle.formats import filenames
 from bundle.formats.base import Format
 from bundle.formats.damage import Misread
@@ -29,6 +29,8 @@ _ZERO_TAIL = 64
 # Data with a greater share of zero bytes than this is taken to be a sparse tensor.
 _SPARSE_SHARE = 3 / 4
 _MOST_SINGLE_FINDINGS = 20
+# In a search for a renamed file, each one that is opened can be a request.
+_MOST_FILES_TO_OPEN = 50
 
 
 @dataclass
@@ -78,7 +80,7 @@ class Diagnosis:
                 missing.append(shard_id)
         if missing:
             failed = [misread for shard_id in missing for misread in by_shard[shard_id]]
-            findings.insert(0, self._finding("missing-shard", self._absence(missing), failed))
+            findings.insert(0, self._absence(missing, failed))
         return _join_stand_ins(findings)
 
     def _finding(self, kind: str, reason: str, failed: Misreads) -> CorruptError:
@@ -87,7 +89,8 @@ class Diagnosis:
 
     def _examine(self, shard_id: int, file: File, failed: Misreads) -> Iterator[CorruptError]:
         needed = self._expected[shard_id].size
-        if error := signatures.stand_in(file.read(0, min(file.size, signatures.HEAD_SIZE))):
+        head = file.read(0, min(file.size, signatures.HEAD_SIZE))
+        if error := signatures.stand_in(head, any_text=file.size != needed):
             yield self._finding(error.kind, error.reason, failed)
             return
         cut_off, failed = _split(failed, lambda p: p.size > 0 and p.offset + p.size > file.size)
@@ -152,31 +155,47 @@ class Diagnosis:
             return False
         return True
 
-    def _absence(self, shard_ids: list[int]) -> str:
+    def _absence(self, shard_ids: list[int], failed: Misreads) -> CorruptError:
         names = [self._format.shard(shard_id).name for shard_id in shard_ids]
         reason = f"data file {shard_ids[0] + 1} of {self._format.num_shards} is missing"
         if len(names) > 1:
             reason = f"{len(names):,} data files are missing: {some(names, 3)}"
-        if similar := self._strays():
-            reason += f"; perhaps renamed to {some(similar, 3)}"
-        return reason
+        similar = self._strays({self._expected[shard_id].size for shard_id in shard_ids})
+        if not similar:
+            return self._finding("missing-shard", reason, failed)
+        finding = self._finding(
+            "missing-shard", f"{reason}; perhaps renamed to {some(similar, 3)}", failed
+        )
+        finding.remedy = (
+            f"If so: {RENAME_BACK.lower()} The index and its data files must share a prefix."
+        )
+        return finding
 
-    def _strays(self) -> list[str]:
-        """Files that look like data files, and that no index beside them can be using."""
-        listing = self._files.folder.list()
-
-        def is_stray(name: str) -> bool:
-            match = filenames.SHARD.fullmatch(name)
-            if match and match["stem"] == self._stem:
-                return int(match["count"]) != self._format.num_shards
-            return filenames.index(match["stem"]) not in listing if match else ".data" in name
-
-        return sorted(filter(is_stray, listing))
+    def _strays(self, sizes: set[int]) -> list[str]:
+        """Files that no index here can be using, with a data file's name or a wanted size."""
+        folder = self._files.folder
+        listing = folder.list()
+        strays, others = [], []
+        for name in sorted(name for name in listing if listing[name] == "file"):
+            if match := filenames.SHARD.fullmatch(name):
+                if match["stem"] == self._stem:
+                    is_used = int(match["count"]) == self._format.num_shards
+                else:
+                    is_used = filenames.index(match["stem"]) in listing
+                strays += [] if is_used else [name]
+            elif ".data" in name:
+                strays.append(name)
+            elif not filenames.is_reserved(name):
+                others.append(name)
+        sized = (
+            name for name in others[:_MOST_FILES_TO_OPEN] if folder.open(name).size in sizes - {0}
+        )
+        return strays or list(sized)
 
 
 def _join_stand_ins(findings: list[CorruptError]) -> list[CorruptError]:
     """A clone without LFS, or a download without a login, gets every shard wrong in one way."""
-    for kind in ("lfs-pointer", "web-page"):
+    for kind in ("lfs-pointer", "web-page", "error-text"):
         if len(alike := [finding for finding in findings if finding.kind == kind]) > 1:
             first, *others = alike
             first.reason += f", and {len(others):,} more of the data files are the like"

@@ -1,0 +1,39 @@
+"""Reading a large message without the values of its large tensors, which stay in the file."""
+
+from typing import Any
+
+from bundle.codec import wire
+from bundle.codec.span import Bytes
+from bundle.errors import CorruptError
+
+# A field below this size is copied whole. Above it, the field is searched for large tensors.
+_LARGE = 32 << 10
+_DEEPEST = 50
+
+
+def slim(data: Bytes, descriptor: Any, offset: int = 0, depth: int = 0) -> bytes:
+    """A message that lies at `offset`, with each large `tensor_content` replaced by its place."""
+    if depth > _DEEPEST:
+        raise CorruptError("messages are nested too deeply")
+    parts, copied, field_start = [], 0, 0
+    for number, start, end in wire.places(data):
+        if end - start >= _LARGE:
+            parts.append(bytes(data[copied:field_start]))
+            copied = end
+            field = descriptor.fields_by_number.get(number)
+            if field is None:
+                pass  # We have no use for it.
+            elif field.name == "tensor_content":
+                for name, value in (
+                    ("content_offset", offset + start),
+                    ("content_size", end - start),
+                ):
+                    tag = descriptor.fields_by_name[name].number << 3 | wire.VARINT
+                    parts.append(wire.encode_varint(tag) + wire.encode_varint(value))
+            elif field.message_type:
+                inner = slim(data[start:end], field.message_type, offset + start, depth + 1)
+                parts.append(wire.field_head(number, len(inner)) + inner)
+            else:
+                copied = field_start
+        field_start = end
+    return b"".join([*parts, bytes(data[copied:])])

@@ -1,0 +1,93 @@
+"""The architecture of a Keras model, which is JSON in every kind of file that has one."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from bundle.errors import CorruptError
+
+Config = Mapping[str, Any]
+"""An object as Keras describes it: its `class_name`, and its arguments under `config`."""
+
+_LAYER_IDENTIFIERS = {"layer", "rnn_layer", "input_layer", "model", "network", "sequential"}
+
+
+class Layer(NamedTuple):
+    """One layer. `depth` is 0 for the model itself, and grows in nested models."""
+
+    name: str
+    class_name: str
+    depth: int
+
+
+def parse(text: str | bytes) -> dict[str, Any]:
+    """One object's description, with the tuples that a SavedModel wraps made lists again."""
+
+    def unwrap(item: dict[str, Any]) -> Any:
+        is_sequence = item.get("class_name") in ("__tuple__", "TensorShape") and "items" in item
+        return item["items"] if is_sequence else item
+
+    try:
+        config = json.loads(text, object_hook=unwrap)
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise CorruptError("its description of the Keras model is not JSON", kind="bad-metadata")
+    return config
+
+
+def in_metadata(data: bytes) -> list[tuple[str, str]]:
+    """The identifier and the JSON of each object in a `keras_metadata.pb`, the root first."""
+    from bundle.pb import model_pb2 as pb
+
+    try:
+        nodes = pb.KerasMetadata.FromString(data).nodes
+    except DecodeError:
+        reason = "it does not parse: it is truncated, or was changed as if it were text"
+        raise CorruptError(reason, kind="bad-metadata") from None
+    return [(node.identifier, node.metadata) for node in sorted(nodes, key=lambda n: n.node_id)]
+
+
+def of_saved_model(objects: Iterable[tuple[str, str]]) -> dict[str, Any] | None:
+    """The model among a SavedModel's objects. The other layers are listed under `saved_layers`.
+
+    A subclassed model has no configuration that names its layers, so that list is all there is.
+    """
+    layers = []
+    for identifier, text in objects:
+        if identifier.startswith("_tf_keras_") and text:
+            config = parse(text)
+            if identifier.removeprefix("_tf_keras_") in _LAYER_IDENTIFIERS:
+                layers.append(config)
+    return {**layers[0], "saved_layers": layers[1:]} if layers else None
+
+
+def sublayers(config: Config) -> list[Config]:
+    """The layers that a model lists, in its order."""
+    arguments = config.get("config")
+    # Before Keras 2.2, a Sequential's whole configuration was the list of its layers.
+    listed = arguments.get("layers") if isinstance(arguments, dict) else arguments
+    return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
+
+
+def arguments_of(config: Config) -> Config:
+    """The arguments with which an object was made."""
+    arguments = config.get("config")
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def name_of(config: Config) -> str:
+    """The name of a layer or a model."""
+    return str(arguments_of(config).get("name") or config.get("name") or "")
+
+
+def layers(config: Config, depth: int = 0) -> Iterator[Layer]:
+    """A model and all its layers."""
+    yield Layer(name_of(config), str(config.get("class_name")), depth)
+    for inner in sublayers(config):
+        yield from layers(inner, depth + 1)
+    if not sublayers(config) and isinstance(saved := config.get("saved_layers"), list):
+        for inner in (item for item in saved if isinstance(item, dict)):
+            yield Layer(name_of(inner), str(inner.get("class_name")), depth + 1)

@@ -1,0 +1,127 @@
+"""Keras's HDF5 and `.keras` files."""
+
+import shutil
+import zipfile
+
+import h5py
+import numpy as np
+import pytest
+from support.checkpoints import LFS_POINTER, MODELS, flip, floats, kinds, same
+
+import bundle
+
+EXPECTED = dict(np.load(MODELS / "expected.npz"))
+FILES = {
+    "keras2.h5": ("h5", "keras2/"),
+    "keras2_weights.h5": ("h5", "keras2/"),
+    "keras3.weights.h5": ("h5", "keras3/"),
+    "keras3.keras": ("keras", "keras3/"),
+}
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda name: shutil.copy(MODELS / name, tmp_path / name)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_tensors_know_their_variables(name, tmp_path, web):
+    format, group = FILES[name]
+    expected = {key.removeprefix(group): a for key, a in EXPECTED.items() if key.startswith(group)}
+    shutil.copy(MODELS / name, tmp_path / "download")
+    archive = shutil.make_archive(tmp_path / "all", "gztar", MODELS)
+    for path in (MODELS / name, f"{web.url}/download", f"{archive}/{name}"):
+        with bundle.open(path, strip_optimizer=True, exclude="*metrics*") as checkpoint:
+            assert checkpoint.format == format
+            assert same({t.variable_name: t.read() for t in checkpoint.values()}, expected)
+        assert bundle.verify(path).ok
+    with bundle.open(MODELS / name, mmap=True) as checkpoint:
+        (kernel,) = [t for t in checkpoint.values() if t.variable_name == "hidden/kernel"]
+        assert same(kernel[1:, ::-1], expected["hidden/kernel"][1:, ::-1])
+        assert any(t.is_optimizer_state for t in checkpoint.values()) == ("_weights" not in name)
+
+
+@pytest.mark.parametrize("name", ["keras2.h5", "keras3.keras", "saved_model"])
+def test_info_shows_the_layers(cli, name):
+    layers = cli("info", MODELS / name, "--json")["layers"]
+    assert [(layer["name"], layer["class_name"]) for layer in layers[-3:]] == [
+        ("hidden", "Dense"),
+        ("norm", "BatchNormalization"),
+        ("scores", "Dense"),
+    ]
+    assert "BatchNormalization" in cli("info", MODELS / name)
+
+
+def test_datasets_that_are_not_one_run_of_bytes(tmp_path):
+    big = floats(900, 700)
+    with h5py.File(tmp_path / "m.h5", "w") as file:
+        file.create_dataset("chunked", data=big, compression="gzip", shuffle=True)
+        file["swapped"], file["flag"], file["none"] = big.astype(">f4"), [True], np.zeros((0, 2))
+        file["text"], file["layers\\dense/x"] = ["é", ""], 7
+    text = np.array(["é".encode(), b""], object)
+    plain = {"flag": [True], "none": np.zeros((0, 2)), "text": text, "layers/dense/x": 7}
+    assert same(bundle.load(tmp_path / "m.h5"), {"chunked": big, "swapped": big, **plain})
+    assert same(bundle.open(tmp_path / "m.h5")["chunked"][5::100, 3], big[5::100, 3])
+
+
+def test_other_files_are_never_followed(tmp_path):
+    (tmp_path / "secret").write_bytes(bytes(8))
+    with h5py.File(tmp_path / "m.h5", "w") as file:
+        file["link"] = h5py.ExternalLink(MODELS / "keras2.h5", "/model_weights")
+        file.create_dataset("outside", (2,), "f4", external=[(tmp_path / "secret", 0, 8)])
+        file.create_dataset("unwritten", (2**40,), "f4", chunks=(1000,))
+        file["w"] = 1
+    assert kinds(tmp_path / "m.h5") == ["unsupported", "missing-weights"]
+    assert bundle.load(tmp_path / "m.h5", exclude=["outside", "unwritten"]) == {"w": 1}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_cut_files_and_stand_ins(copy, name):
+    path = copy(name)
+    data = path.read_bytes()
+    cut = "bad-archive" if name.endswith(".keras") else "truncated"
+    for content, kind in (
+        (data[:-100], cut),
+        (LFS_POINTER, "lfs-pointer"),
+        (b"Entry not found", "error-text"),
+    ):
+        path.write_bytes(content)
+        assert kinds(path) == [kind]
+
+
+@pytest.mark.parametrize(
+    "gone", ["model_weights/scores/scores/bias:0", "model_weights/scores", "model_weights"]
+)
+def test_a_save_that_crashed_leaves_valid_hdf5(copy, gone):
+    with h5py.File(path := copy("keras2.h5"), "r+") as file:
+        del file[gone]
+    assert kinds(path) == ["missing-weights"]
+    with pytest.raises(bundle.CorruptError, match="classifier" if "/" not in gone else "scores"):
+        bundle.load(path)
+
+
+def repack(path, folder, compression):
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name in ("metadata.json", "config.json", "model.weights.h5"):
+            archive.write(folder / name, name)
+
+
+def test_a_keras_file_that_was_packed_again(copy, tmp_path):
+    path = copy("keras3.keras")
+    zipfile.ZipFile(path).extractall(folder := tmp_path / "unzipped")
+    repack(path, folder, zipfile.ZIP_DEFLATED)
+    assert not bundle.diff(path, MODELS / "keras3.keras")
+    assert not bundle.diff(folder, MODELS / "keras3.keras")
+    with h5py.File(folder / "model.weights.h5", "r+") as file:
+        del file["layers/dense_1/vars/0"]
+    repack(path, folder, zipfile.ZIP_STORED)
+    assert "'scores'" in bundle.verify(path).problems[0].message
+
+
+def test_the_zips_checksum_is_compared(copy):
+    path = copy("keras3.keras")
+    flip(path, bundle.open(path)["layers/dense/vars/0"].pieces[0].offset)
+    assert kinds(path) == ["bad-archive"]
+    for read in (bundle.load, lambda path: bundle.open(path)["layers/dense/vars/0"][0]):
+        with pytest.raises(bundle.CorruptError, match="CRC"):
+            read(path)
