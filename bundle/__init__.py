@@ -1,6 +1,7 @@
 """Read, write and verify TensorFlow checkpoints without TensorFlow.
 
-The names in `__all__`, `bundle.compat` and `bundle.dask` are public. Other modules are not.
+The names in `__all__`, `bundle.compat`, `bundle.dask` and `bundle.keras` are public. Other modules
+are not.
 """
 
 from importlib import import_module
@@ -11,6 +12,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from bundle import compat as compat
     from bundle import dask as dask
+    from bundle import keras as keras
     from bundle.codec.variants import Variant
     from bundle.errors import (
         BundleError,
@@ -23,7 +25,8 @@ if TYPE_CHECKING:
     from bundle.graph.saved_model import SavedModel
     from bundle.reading.checkpoint import Checkpoint, Piece, Tensor, load, open
     from bundle.tools.average import average
-    from bundle.tools.convert import Conversion, convert
+    from bundle.tools.conversion import Conversion
+    from bundle.tools.convert import convert
     from bundle.tools.diff import Diff, diff
     from bundle.tools.merge import merge
     from bundle.tools.stats import Stats, stats
@@ -71,7 +74,8 @@ _HOMES = {
     "graph.saved_model": ["SavedModel"],
     "reading.checkpoint": ["Checkpoint", "Piece", "Tensor", "load", "open"],
     "tools.average": ["average"],
-    "tools.convert": ["Conversion", "convert"],
+    "tools.conversion": ["Conversion"],
+    "tools.convert": ["convert"],
     "tools.diff": ["Diff", "diff"],
     "tools.merge": ["merge"],
     "tools.stats": ["Stats", "stats"],
@@ -83,7 +87,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("compat", "dask"):
+        if name in ("compat", "dask", "keras"):
             return import_module(f"bundle.{name}")
         for home, names in _HOMES.items():
             if name in names:

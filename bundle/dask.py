@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from bundle import dtypes
 from bundle.dtypes import DataType
-from bundle.errors import BundleError, CheckpointReplacedError
+from bundle.errors import BundleError, CheckpointReplacedError, require
 from bundle.formats.damage import Damage
 from bundle.formats.location import Location
 from bundle.formats.output import Settings
@@ -25,7 +25,7 @@ from bundle.reading.reader import Reader
 from bundle.reading.recent import recent_view
 from bundle.reading.view import View
 from bundle.storage.base import Folder
-from bundle.storage.paths import PathLike, StorageOptions, require
+from bundle.storage.paths import PathLike, StorageOptions
 from bundle.tensor import boxes
 from bundle.tensor.boxes import Box, Shape
 from bundle.tensor.records import Entry, Record, Spec

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 _COPY_AGAIN = "Download or copy it again."
 RENAME_BACK = "Give that file its original name back."
@@ -38,6 +39,14 @@ def some(names: Sequence[str], limit: int = 5) -> str:
     """Quote the first few names and count the rest."""
     shown = ", ".join(map(repr, names[:limit]))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def require(extra: str, purpose: str, *modules: str) -> None:
+    """Raise ImportError with the line that installs an extra, unless its modules are there."""
+    for module in modules:
+        if not find_spec(module):
+            install = f'pip install "tensorbundle[{extra}]"'
+            raise ModuleNotFoundError(f"{purpose} needs {module}: {install}", name=module)
 
 
 def warn(message: str) -> None:

@@ -13,8 +13,7 @@ from bundle.cli.terminal import complain, counted, say, say_json, say_table, sha
 from bundle.errors import DAMAGE, some
 from bundle.globs import Matcher
 from bundle.graph import architecture
-from bundle.graph.paths import GRAPH_KEY
-from bundle.reading.checkpoint import Checkpoint, Tensor, model_of, others_beside
+from bundle.reading.checkpoint import Checkpoint, Tensor, kind_of, model_of, others_beside
 
 Row = dict[str, Any]
 
@@ -38,6 +37,7 @@ def _rows(checkpoint: Checkpoint) -> list[tuple[Tensor, Row]]:
                 "variable_name": tensor.variable_name if has_roles else None,
                 "object_path": tensor.object_path if has_roles else None,
                 "is_optimizer_state": has_roles and tensor.is_optimizer_state,
+                "kind": kind_of(tensor) if has_roles else None,
             },
         )
         for tensor in checkpoint.values()
@@ -58,9 +58,11 @@ def _sum(rows: list[Row]) -> dict[str, int]:
 
 
 def _totals(rows: list[Row]) -> dict[str, dict[str, int]]:
-    state = [row for row in rows if row["is_optimizer_state"]]
-    weights = [row for row in rows if not row["is_optimizer_state"] and row["name"] != GRAPH_KEY]
-    return {"total": _sum(rows), "weights": _sum(weights), "optimizer_state": _sum(state)}
+    kinds = {"weights": "weight", "optimizer_state": "optimizer", "moving_averages": "average"}
+    by_kind = {
+        part: _sum([row for row in rows if row["kind"] == kind]) for part, kind in kinds.items()
+    }
+    return {"total": _sum(rows), **by_kind}
 
 
 def _sum_text(total: dict[str, int]) -> str:
@@ -69,11 +71,9 @@ def _sum_text(total: dict[str, int]) -> str:
 
 
 def _total_lines(totals: dict[str, dict[str, int]]) -> list[tuple[str, str]]:
-    parts = (
-        ["total", "weights", "optimizer_state"]
-        if totals["optimizer_state"]["tensors"]
-        else ["total"]
-    )
+    parts = [part for part in totals if part == "total" or totals[part]["tensors"]]
+    if totals["weights"] == totals["total"]:
+        parts = ["total"]
     return [(part.replace("_", " "), _sum_text(totals[part])) for part in parts]
 
 

@@ -42,6 +42,7 @@ def choice_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 _CHOICE_OPTIONS = [
     click.option("--constants", is_flag=True, help="Add the constants of a SavedModel's graph."),
+    click.option("--weights", is_flag=True, help="Take only the weights, under readable names."),
     click.option("--include", metavar="GLOB", multiple=True, help="Take only these. Repeatable."),
     click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these out. Repeatable."),
     click.option("--strip-optimizer", is_flag=True, help="Leave out what only training needs."),

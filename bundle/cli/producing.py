@@ -1,6 +1,8 @@
 """`convert`, `average` and `merge`: the commands that write."""
 
+import os
 from dataclasses import asdict
+from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -37,6 +39,15 @@ from bundle.cli.terminal import complain, counted, progress_bar, say, say_json, 
     multiple=True,
     help="Replace a regular expression in the names. Repeatable.",
 )
+@click.option(
+    "--squeeze", metavar="GLOB", multiple=True, help="Drop these tensors' axes of length 1."
+)
+@click.option(
+    "--transpose",
+    metavar="GLOB[=AXES]",
+    multiple=True,
+    help="Transpose these matrices, or order their axes as in 3,2,0,1. Repeatable.",
+)
 @click.option("--cast", metavar="TYPE", help="Change floating-point tensors to this type.")
 @click.option(
     "--partitions",
@@ -54,8 +65,13 @@ from bundle.cli.terminal import complain, counted, progress_bar, say, say_json, 
 @storage_option
 def convert(source: str, destination: str, force: bool, as_json: bool, **options: Any) -> None:
     """Copy tensors into another file or format, changing them on the way."""
-    with progress_bar(source) as progress:
-        result = bundle.convert(source, destination, overwrite=force, progress=progress, **options)
+    if destination.lower().endswith(".keras") and not options["format"]:
+        result = _rebuild(source, destination, force, options)
+    else:
+        with progress_bar(source) as progress:
+            result = bundle.convert(
+                source, destination, overwrite=force, progress=progress, **options
+            )
     for note in result.notes:
         complain(f"note: {note}")
     if as_json:
@@ -73,6 +89,21 @@ def convert(source: str, destination: str, force: bool, as_json: bool, **options
     content = f"{counted(len(result.names), 'tensor')}, {size_text(result.nbytes)}"
     verb = "would write" if options["dry_run"] else "wrote"
     say(f"{verb} {destination} ({result.format}): {content}")
+
+
+def _rebuild(
+    source: str, destination: str, force: bool, options: dict[str, Any]
+) -> "bundle.Conversion":
+    given = {name for name, value in options.items() if value and value != "key"}
+    if refused := sorted(given - {"dry_run", "storage_options", "threads"}):
+        flag = refused[0].replace("_", "-")
+        raise click.UsageError(f"A .keras file gets the whole model, so --{flag} does not apply.")
+    # Keras would reach for TensorFlow unless it is told which backend there is.
+    if installed := [name for name in ("jax", "torch") if find_spec(name)]:
+        os.environ.setdefault("KERAS_BACKEND", installed[0])
+    from bundle.keras.converting import convert
+
+    return convert(source, destination, force, options["dry_run"], options["storage_options"])
 
 
 def _sources_and_destination(paths: tuple[str, ...], output: str | None) -> tuple[list[str], str]:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -9,9 +10,10 @@ import click
 
 import bundle
 from bundle.cli.options import choice_options, json_option, storage_option, threads_option
-from bundle.cli.terminal import progress_bar, say, say_json, say_table, shape_text
+from bundle.cli.terminal import printable, progress_bar, say, say_json, say_table, shape_text
 from bundle.errors import some
-from bundle.reading.checkpoint import Tensor
+from bundle.graph.paths import ATTRIBUTES, VARIABLE
+from bundle.reading.checkpoint import Checkpoint, Tensor, model_of
 
 _EDGE = 3
 _READ_WHOLE = 64 << 20
@@ -45,6 +47,19 @@ def _edges(tensor: Tensor, index: tuple[slice, ...] = ()) -> Any:
     return np.concatenate([_edges(tensor, (*index, end)) for end in ends], axis)
 
 
+def _called(checkpoint: Checkpoint, name: str) -> list[Tensor]:
+    """The tensors that `ls` prints under a name: a key, a variable, a path or a weight's name."""
+    if name in checkpoint:
+        return [checkpoint[name]]
+    weight_names = model_of(checkpoint).weight_names
+
+    def names(tensor: Tensor) -> Iterator[str | None]:
+        yield from (tensor.name, tensor.name.removesuffix(ATTRIBUTES + VARIABLE))
+        yield from (tensor.variable_name, tensor.object_path, weight_names.get(tensor.name))
+
+    return [t for t in checkpoint.values() if name in (printable(n) for n in names(t) if n)]
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_plain, value))
@@ -72,9 +87,12 @@ def show(
 
     with bundle.open(path, **options) as checkpoint:
         attached = re.fullmatch(r"(.+)(\[.*\])", name)
-        if attached and index is None and name not in checkpoint:
+        if attached and index is None and not _called(checkpoint, name):
             name, index = attached.groups()
-        tensor, threshold = checkpoint[name], sys.maxsize if everything else 1000
+        found = _called(checkpoint, name) or [checkpoint[name]]
+        if len(found) > 1:
+            raise ValueError(f"{name!r} could mean {some([tensor.name for tensor in found])}")
+        tensor, threshold = found[0], sys.maxsize if everything else 1000
         if index is not None:
             wanted = _parse_index(index)
             values = tensor[wanted if ... in wanted else (*wanted, ...)]

@@ -192,6 +192,10 @@ class Format:
         """Damage that `verify` reports, although it keeps no listed tensor from being read."""
         return ()
 
+    def left_out(self) -> Iterable[BundleError]:
+        """What belongs to the model, and is not among the tensors. Every job passes this on."""
+        return ()
+
     def warnings(self) -> Iterable[BundleError]:
         """What `verify` mentions, although it is no damage."""
         if not self.has_checksums:

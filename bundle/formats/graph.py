@@ -7,7 +7,7 @@ type. A list that is shorter than the shape repeats its last value, and an empty
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -188,12 +188,17 @@ class Graph(Format):
 
         return [name for meta in self.message.meta_graphs for name in variables_of(meta.graph_def)]
 
+    @cached_property
+    def frozen_variables(self) -> set[str]:
+        """The constants that were variables, which shows in the node that reads each."""
+        nodes = (node for meta in self.message.meta_graphs for node in meta.graph_def.node)
+        return {node.name.removesuffix("/read") for node in nodes if node.name.endswith("/read")}
+
     def problems(self) -> Iterator[BundleError]:
         if self.kind == "graph" and self.location.stem in filenames.SAVED_MODELS:
             yield bare_graph(self.path)
 
-    def warnings(self) -> Iterator[BundleError]:
-        yield from super().warnings()
+    def left_out(self) -> Iterator[BundleError]:
         if variables := self.variables:
             reason = f"the graph is not frozen: the values of {some(variables, 3)} are not in it"
             yield BundleError(reason, kind="not-frozen", file=self.path)

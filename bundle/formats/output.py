@@ -47,6 +47,7 @@ class Output(ABC, Generic[T]):
     """A checkpoint under construction. `T` is what it needs in order to list an entry."""
 
     takes_slices: ClassVar[bool] = False
+    takes_metadata: ClassVar[bool] = False
 
     def __init__(self, folder: Folder, settings: Settings, plan: Sequence[Spec]) -> None:
         """Unless the format is V2, the tensors come exactly as the `plan` lists them."""

@@ -55,6 +55,8 @@ _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 class SafetensorsOutput(Output[None]):
     """Writes the header from the plan, and then each tensor as it comes."""
 
+    takes_metadata = True
+
     def __init__(self, folder: Folder, settings: Settings, plan: Sequence[Spec]) -> None:
         super().__init__(folder, settings, plan)
         header: dict[str, Any] = {METADATA: dict(settings.metadata)} if settings.metadata else {}

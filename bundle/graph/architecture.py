@@ -47,6 +47,8 @@ def in_metadata(data: bytes) -> list[tuple[str, str]]:
     except DecodeError:
         reason = "it does not parse: it is truncated, or was changed as if it were text"
         raise CorruptError(reason, kind="bad-metadata") from None
+    if not nodes:
+        raise CorruptError("it is empty", kind="bad-metadata")
     return [(node.identifier, node.metadata) for node in sorted(nodes, key=lambda n: n.node_id)]
 
 

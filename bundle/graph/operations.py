@@ -22,6 +22,9 @@ _GRADIENT = re.compile(r"(?:^|/)(?:gradients(?:_[0-9]+)?|gradient_tape)/")
 _UPDATE_OP = re.compile(r"(?:Resource)?(?:Sparse)?Apply\w+")
 _WRITING_OP = re.compile(r"Assign\w*|(?:Resource)?Scatter\w+")
 _NO_RESULT_OP = re.compile(r"NoOp|Assert|\w*Summary\w*|\w*IsInitialized\w*|IsVariable\w+|Queue\w+")
+# These only hand a variable on, as into the branch of a condition or the body of a loop.
+_HANDOVER_OPS = ("Identity", "ReadVariableOp", "Switch", "RefSwitch", "Enter", "RefEnter")
+_LONGEST_HANDOVER = 8
 _RUNS_PYTHON = re.compile(r"(?:Eager)?PyFunc(?:Stateless)?")
 _TOUCHES_FILES = re.compile(
     r"(?:Read|Write)File|MatchingFiles(?:Dataset)?|ImmutableConst|InitializeTableFromTextFile\w*"
@@ -127,8 +130,9 @@ def optimizer_state(meta: pb.MetaGraphDef) -> dict[str, bool]:
 
     def variable_behind(input: str) -> str | None:
         node = nodes.get(source(input))
-        if node and node.op in ("Identity", "ReadVariableOp") and node.input:
-            node = nodes.get(source(node.input[0]))
+        for _ in range(_LONGEST_HANDOVER):
+            if node and node.op in _HANDOVER_OPS and node.input:
+                node = nodes.get(source(node.input[0]))
         return node.name if node and node.op in VARIABLE_OPS else None
 
     gradients = _downstream(nodes.values(), [name for name in nodes if _GRADIENT.search(name)])
@@ -139,6 +143,10 @@ def optimizer_state(meta: pb.MetaGraphDef) -> dict[str, bool]:
         if _UPDATE_OP.fullmatch(node.op) and node.input:
             trained.add(variable_behind(node.input[0]))
             state.update(variable_behind(i) for i in node.input[1:] if not i.startswith("^"))
+        # An optimizer that runs inside a function takes the weights and their slots as arguments.
+        elif node.op in ("If", "StatelessIf", "StatefulPartitionedCall") and node.name in gradients:
+            handed = {variable_behind(input) or "" for input in node.input}
+            state.update(name for name in handed if name.rpartition("/")[0] in handed & trainable)
         # An optimizer without such an op writes gradients into slots named after the weight.
         elif _WRITING_OP.fullmatch(node.op) and node.name in gradients and node.input:
             name = variable_behind(node.input[0]) or ""

@@ -125,6 +125,8 @@ def _bookkeeping(graph: ObjectGraph) -> set[Node]:
                 edge in ("states", "_states") and "cell" in node.children
             ):
                 holders.add(child)
+        if "_state_var" in node.children:
+            holders.add(node)
     return {child for node in holders for child in node.children.values() if child.attributes}
 
 

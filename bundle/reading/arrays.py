@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from bundle.formats.damage import Damage
 from bundle.reading.fetcher import Fetcher, Target, allocate
-from bundle.tensor import boxes, selection
-from bundle.tensor.boxes import Box
+from bundle.tensor import boxes, frameworks, selection
+from bundle.tensor.boxes import NUMPY_RANK, Box
 from bundle.tensor.records import Entry, Record, Sliced
 from bundle.tensor.tiling import Tiling
 from bundle.work import Meter
@@ -76,7 +76,11 @@ class Arrays:
             self.fetcher.fill(self.admit(batch, damage), None, damage, meter)
 
     def load(
-        self, records: Iterable[Record], meter: Meter, into: Mapping[str, NDArray[Any]]
+        self,
+        records: Iterable[Record],
+        meter: Meter,
+        into: Mapping[str, NDArray[Any]],
+        aligned: bool = False,
     ) -> dict[str, NDArray[Any]]:
         """Read whole tensors: into the arrays given for their names, or else into new ones."""
         target = Target(self._path)
@@ -85,6 +89,9 @@ class Arrays:
                 entries = self.admit(batch, damage)
                 # After damage, the rest is still admitted, so that the error names all it hits.
                 if not damage:
+                    if aligned:
+                        numeric = (r for r in batch if r.type.width and len(r.shape) <= NUMPY_RANK)
+                        into = {r.name: frameworks.aligned(r.shape, r.type.dtype) for r in numeric}
                     self._prepare(batch, into, target)
                     self.fetcher.fill(entries, target, damage, meter)
         return target.made

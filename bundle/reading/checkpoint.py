@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from bundle.graph.objects import ObjectGraph
     from bundle.graph.saved_model import SavedModel
+    from bundle.tensor.frameworks import Framework
 
 
 class Piece(NamedTuple):
@@ -265,6 +266,7 @@ def open(
     path: PathLike,
     *,
     constants: bool = False,
+    weights: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
@@ -276,11 +278,12 @@ def open(
     """Open a checkpoint, without reading any values.
 
     `path` is a prefix, any file of a checkpoint, a training folder, a SavedModel, an archive or
-    a URL. `constants` adds those of a graph, and `include`, `exclude` and `strip_optimizer`
-    choose among the tensors. `verify=False` skips the
+    a URL. `constants` adds those of a graph. `weights` gives only what the model computes with,
+    under readable names. `include`, `exclude` and `strip_optimizer` choose among the tensors.
+    `verify=False` skips the
     tensors' checksums. `mmap=True` makes reads give read-only views of the files.
     """
-    choice = Choice(include, exclude, strip_optimizer, constants)
+    choice = Choice(include, exclude, strip_optimizer, constants, weights)
     return Checkpoint(Opener(storage_options, choice, verify, mmap, threads).open(path))
 
 
@@ -289,26 +292,29 @@ def load(
     names: Iterable[str] | None = None,
     *,
     constants: bool = False,
+    weights: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
+    framework: Framework = "numpy",
     verify: bool = True,
     threads: int | None = None,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
-) -> dict[str, NDArray[Any]]:
+) -> dict[str, Any]:
     """Read every tensor of a checkpoint, or those named, into writable arrays.
 
     Scalars are 0-d arrays. Strings are object arrays of `bytes`, and variants of `Variant`.
+    `framework` gives the numeric ones as arrays of `"torch"` or `"jax"`.
     """
     wanted = listed(names)
     opener = Opener(
         storage_options,
-        Choice(include, exclude, strip_optimizer, constants),
+        Choice(include, exclude, strip_optimizer, constants, weights),
         verify,
         threads=threads,
     )
-    return opener.run(path, lambda view: load_from(view, wanted, progress))
+    return opener.run(path, lambda view: load_from(view, wanted, framework, progress))
 
 
 def listed(names: Iterable[str] | None) -> list[str] | None:
@@ -319,27 +325,37 @@ def listed(names: Iterable[str] | None) -> list[str] | None:
 
 
 def load_from(
-    view: View, names: Iterable[str] | None, progress: Progress | None
-) -> dict[str, NDArray[Any]]:
+    view: View, names: Iterable[str] | None, framework: str, progress: Progress | None
+) -> dict[str, Any]:
     """What `load` does, once the checkpoint is open."""
+    from bundle.tensor import frameworks
+
+    frameworks.check(framework)
     records = None if names is None else [view.record(name) for name in names]
     view.reader.hold(records)
-    if view.reader.location.format == "graph" and records is None:
-        for note in view.model.notes():
-            warn(note)
+    if records is None:
+        for finding in view.reader.left_out():
+            warn(str(finding))
 
     def chosen() -> Iterable[Record]:
         return view.scan() if records is None else records
 
     meter = Meter(progress, lambda: sum(record.nbytes for record in chosen()))
-    arrays = view.reader.load(chosen(), meter)
+    arrays = view.reader.load(chosen(), meter, aligned=framework == "jax")
     meter.finish()
-    return arrays
+    if framework == "numpy" and view.keeps_keys:
+        return arrays
+    return {view.name_of(key): frameworks.convert(key, a, framework) for key, a in arrays.items()}
 
 
 def model_of(checkpoint: Checkpoint) -> Model:
     """The graphs of an open checkpoint."""
     return checkpoint._view.model
+
+
+def kind_of(tensor: Tensor) -> str:
+    """What a tensor is to its model."""
+    return tensor._view.model.kind_of(tensor._record)
 
 
 def others_beside(checkpoint: Checkpoint) -> list[str]:

@@ -12,17 +12,26 @@ from typing import TYPE_CHECKING
 
 from bundle.codec import signatures
 from bundle.dtypes import STRING
-from bundle.errors import DAMAGE, CheckpointNotFoundError, CorruptError, blame, some
+from bundle.errors import (
+    DAMAGE,
+    BundleError,
+    CheckpointNotFoundError,
+    CorruptError,
+    blame,
+    some,
+    warn,
+)
 from bundle.finding.not_found import offer_renamed_index
 from bundle.formats import filenames
 from bundle.formats.base import ignore
 from bundle.formats.graph import Graph
-from bundle.graph import architecture, roles
+from bundle.graph import architecture, roles, weights
 from bundle.graph.objects import ObjectGraph
 from bundle.graph.paths import GRAPH_KEY
-from bundle.graph.roles import Role
+from bundle.graph.roles import Kind, Role
 from bundle.reading.reader import Reader
 from bundle.storage.base import stays_inside
+from bundle.tensor.records import Record
 
 if TYPE_CHECKING:
     from bundle.graph.saved_model import SavedModel
@@ -137,14 +146,12 @@ class Model:
 
     def notes(self) -> list[str]:
         """What the model has, apart from the tensors that the reader lists."""
+        if not self._location.graph_file or self._reader.graph:
+            return [finding.reason for finding in self._reader.left_out()]
         try:
-            has_graph = self._location.graph_file or self._location.format == Graph.name
-            graph = self.graph if has_graph else None
+            graph = self.graph
         except DAMAGE:
             return []
-        if graph and graph is self._reader.graph:
-            unfrozen = graph.warnings() if self._location.format == Graph.name else ()
-            return [warning.reason for warning in unfrozen if warning.kind == "not-frozen"]
         if not graph or not graph.sizeable:
             return []
         names, size = [e.name for e in graph.sizeable], sum(e.nbytes for e in graph.sizeable)
@@ -152,6 +159,11 @@ class Model:
             f"the graph has constants of {size:,} bytes, which may be weights or vocabularies, and"
             f" are left out: {some(names, 3)}. --constants adds them"
         ]
+
+    def warn_of_notes(self) -> None:
+        """Pass the notes on as warnings, for a job whose result has no place for them."""
+        for note in self.notes():
+            warn(f"{self._location.prefix}: {note}")
 
     # The roles
 
@@ -197,6 +209,26 @@ class Model:
         if not self.roles and self._location.graph_location and key in self._state_by_meta_graph:
             return self._state_by_meta_graph[key]
         return roles.is_tf1_optimizer_state(key, self._key_set.__contains__)
+
+    def kind_of(self, record: Record) -> Kind:
+        """What a tensor is to the model."""
+        graph = self._reader.graph
+        if graph and graph.get(record.name):
+            return weights.kind_of_constant(record, record.name in graph.frozen_variables)
+        if self.is_optimizer_state(record.name):
+            return "optimizer"
+        return weights.kind_of(record, self.roles.get(record.name), self._key_set)
+
+    @cached_property
+    def weight_names(self) -> dict[str, str]:
+        """A readable name for each weight, by its key."""
+        unlisted: list[BundleError] = []
+        keys = [r.name for r in self._reader.scan(unlisted.append) if self.kind_of(r) == "weight"]
+        # A tensor whose entry is at fault may well be a weight, and must not vanish unnoticed.
+        keys += [
+            key for error in unlisted for key in error.tensors if not self.is_optimizer_state(key)
+        ]
+        return weights.readable_names(keys, self.roles)
 
     @cached_property
     def _key_set(self) -> set[str]:

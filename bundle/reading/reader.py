@@ -104,9 +104,13 @@ class Reader:
         records: Iterable[Record],
         meter: Meter | None = None,
         into: Mapping[str, NDArray[Any]] | None = None,
+        aligned: bool = False,
     ) -> dict[str, NDArray[Any]]:
-        """Whole tensors by key. `into` has the caller's arrays, of the same types and shapes."""
-        return self._arrays.load(records, meter or Meter(), into or {})
+        """Whole tensors by key. `into` has the caller's arrays, of the same types and shapes.
+
+        With `aligned`, JAX can take the new arrays over without a copy.
+        """
+        return self._arrays.load(records, meter or Meter(), into or {}, aligned)
 
     def read(self, record: Record, index: Any = ...) -> Any:
         """What numpy would give for an index into a tensor."""
@@ -152,9 +156,13 @@ class Reader:
         if damage:
             raise self.explain(damage)[0]
 
+    def left_out(self) -> list[BundleError]:
+        """What belongs to the model, and is not among the tensors."""
+        return list(self._format.left_out())
+
     def format_findings(self) -> tuple[list[BundleError], list[BundleError]]:
         """The problems and the warnings that only this format has."""
-        return list(self._format.problems()), list(self._format.warnings())
+        return list(self._format.problems()), [*self._format.warnings(), *self.left_out()]
 
     # Files
 

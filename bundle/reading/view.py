@@ -25,6 +25,7 @@ class Choice:
     exclude: Globs = ()
     strip_optimizer: bool = False
     constants: bool = False
+    weights: bool = False
     naming: str = "key"
 
     def __post_init__(self) -> None:
@@ -45,7 +46,7 @@ class View:
         self.reader, self.model, self.choice = reader, Model(reader), choice
         self._include, self._exclude = Matcher(choice.include), Matcher(choice.exclude)
         self._is_everything = replace(choice, constants=False) == EVERYTHING
-        self._keeps_keys = choice.naming == "key"
+        self.keeps_keys = choice.naming == "key" and not choice.weights
         self.model.check_has_its_variables()
 
     def close(self) -> None:
@@ -54,6 +55,8 @@ class View:
 
     def wants(self, key: str) -> bool:
         """Whether a tensor is chosen."""
+        if self.choice.weights and key not in self.model.weight_names:
+            return False
         names = key, self._plain_name(key)
         if not self._include.admits(*names) or self._exclude.matches(*names):
             return False
@@ -61,7 +64,9 @@ class View:
 
     def _plain_name(self, key: str) -> str:
         """A tensor's name under the chosen naming, whether or not another has it too."""
-        role = None if self._keeps_keys else self.model.roles.get(key)
+        if self.choice.naming == "key":
+            return self.model.weight_names[key] if self.choice.weights else key
+        role = self.model.roles.get(key)
         if role and role.variable_name and self.choice.naming == "variable":
             spelled = paths.split_key(key)
             if not spelled or spelled[1] == paths.VARIABLE:
@@ -92,7 +97,7 @@ class View:
 
     def name_of(self, key: str) -> str:
         """The name under which a chosen tensor appears."""
-        return key if self._keeps_keys else self._names_by_key[key]
+        return key if self.keeps_keys else self._names_by_key[key]
 
     def scan(self, on_damage: OnDamage = fail) -> Iterator[Record]:
         """The chosen tensors in the order of their keys. Damage to others is passed over."""
@@ -118,7 +123,7 @@ class View:
             name = decode_name(name)
         if not isinstance(name, str):
             return None
-        key = name if self._keeps_keys else self._keys_by_name.get(name)
+        key = name if self.keeps_keys else self._keys_by_name.get(name)
         if key is None or not (self._is_everything or self.wants(key)):
             return None
         return self.reader.find(key)

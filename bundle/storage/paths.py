@@ -3,10 +3,9 @@
 import os
 import re
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
-from bundle.errors import CheckpointNotFoundError
+from bundle.errors import CheckpointNotFoundError, require
 from bundle.storage.base import Folder, archive_kind
 from bundle.storage.local import LocalFolder
 
@@ -25,14 +24,6 @@ _EXTRAS = {
     "gs": ("gcs", "gcsfs"),
     "gcs": ("gcs", "gcsfs"),
 }
-
-
-def require(extra: str, purpose: str, *modules: str) -> None:
-    """Raise ImportError with the line that installs an extra, unless its modules are there."""
-    for module in modules:
-        if not find_spec(module):
-            install = f'pip install "tensorbundle[{extra}]"'
-            raise ModuleNotFoundError(f"{purpose} needs {module}: {install}", name=module)
 
 
 def resolve(path: PathLike, options: StorageOptions = None) -> tuple[Folder, str]:

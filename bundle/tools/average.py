@@ -58,15 +58,16 @@ def average(
     locations = locate_each(sources, storage_options)
     transaction = Transaction(destination, options)
     with ExitStack() as stack:
-        readers = [stack.enter_context(Opener(threads=threads).held(at)).reader for at in locations]
+        views = [stack.enter_context(Opener(threads=threads).held(at)) for at in locations]
+        views[-1].model.warn_of_notes()
+        readers = [view.reader for view in views]
         listings = [{record.name: record for record in reader.scan()} for reader in readers]
         for location, listing in zip(locations, listings, strict=True):
             _check_alike(location.prefix, listing, locations[-1].prefix, listings[-1])
         last = listings[-1]
         if not transaction.location.is_tensorflow:
             last.pop(GRAPH_KEY, None)
-        if transaction.format == locations[-1].format:
-            transaction.set_metadata(readers[-1].metadata)
+        transaction.keep_metadata(readers[-1].metadata)
         plan = transaction.plan([Spec(r.name, r.type, r.shape) for r in last.values()])
         transaction.meter = Meter(progress, lambda: sum(r.nbytes for r in last.values()))
         with transaction:

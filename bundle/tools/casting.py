@@ -34,9 +34,9 @@ def _limits(type: DataType) -> tuple[float, float, bool]:
 
 
 class Cast:
-    """Casts the streams of one tensor."""
+    """Casts the streams of one tensor, if they are floating-point and a type is given."""
 
-    def __init__(self, type: DataType) -> None:
+    def __init__(self, type: DataType | None) -> None:
         self._type = type
         # Threads append to these, which needs no lock.
         self.overflows: list[int] = []
@@ -44,16 +44,20 @@ class Cast:
 
     def stream(self, source: Stream) -> Stream:
         """The source's values in the new type."""
-        return Stream.of_cursor(self._type, source.shape, partial(Computed, [source], self._step))
+        if self._type in (None, source.type) or source.type.kind != "float":
+            return source
+        assert self._type
+        start = partial(Computed, [source], partial(self._step, self._type))
+        return Stream.of_cursor(self._type, source.shape, start)
 
-    def _step(self, scratch: Scratch, fetches: list[Fetch]) -> NDArray[Any]:
+    def _step(self, type: DataType, scratch: Scratch, fetches: list[Fetch]) -> NDArray[Any]:
         values = fetches[0](scratch)
-        least, greatest, saturates = _limits(self._type)
+        least, greatest, saturates = _limits(type)
         with np.errstate(all="ignore"):
             # ml_dtypes cannot cast between all of its own types, and numpy is slow in float16.
             if values.itemsize < 4:
                 values = scratch.cast(values, np.float32)
-            cast = scratch.cast(values, self._type.dtype)
+            cast = scratch.cast(values, type.dtype)
             sizes = np.abs(values, out=scratch.array(values.dtype, len(values)))
             # Most steps have no value outside the range, and need no closer look.
             if not sizes.min() >= least:

@@ -54,6 +54,7 @@ def diff(
     rtol: float = 0.0,
     atol: float = 0.0,
     constants: bool = False,
+    weights: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
@@ -68,9 +69,13 @@ def diff(
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"tolerances cannot be negative: rtol is {rtol} and atol is {atol}")
     opener = Opener(
-        storage_options, Choice(include, exclude, strip_optimizer, constants), threads=threads
+        storage_options,
+        Choice(include, exclude, strip_optimizer, constants, weights),
+        threads=threads,
     )
     with opener.held(a) as first, opener.held(b) as second:
+        first.model.warn_of_notes()
+        second.model.warn_of_notes()
         old, new = ({view.name_of(r.name): r for r in view.scan()} for view in (first, second))
         # Only TensorFlow's formats have a use for the object graph.
         if not (first.reader.location.is_tensorflow and second.reader.location.is_tensorflow):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from bundle import work
 from bundle.errors import warn
+from bundle.finding.recognising import is_safetensors_shard
 from bundle.finding.search import locate_each
 from bundle.formats.contents import Contents
 from bundle.formats.damage import Damage
@@ -72,6 +73,9 @@ def merge(
     with ExitStack() as stack:
         views = [stack.enter_context(closing(Opener().open(location))) for location in locations]
         parts = [_Source(view, list(view.scan())) for view in views]
+        for view in views:
+            view.model.warn_of_notes()
+        transaction.keep_metadata({k: v for view in views for k, v in view.reader.metadata.items()})
         graph = _take_graphs(parts, transaction)
         _check(parts, partial)
         transaction.meter = Meter(progress, lambda: sum(r.nbytes for p in parts for r in p.records))
@@ -91,7 +95,8 @@ def merge(
 def _check_deletable(source: Location) -> None:
     if not source.folder.writable:
         raise ValueError(f"the source {source.prefix!r} cannot be deleted")
-    if source.graph_file or source.format not in WRITABLE:
+    is_shard = is_safetensors_shard(source.stem, list(source.folder.list()))
+    if source.graph_file or is_shard or source.format not in WRITABLE:
         raise ValueError(
             f"{source.prefix!r} belongs to a whole model, such as a SavedModel, which the result"
             " would not replace. Merge without deleting the sources"

@@ -44,6 +44,7 @@ def stats(
     path: PathLike,
     *,
     constants: bool = False,
+    weights: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
@@ -52,8 +53,9 @@ def stats(
     storage_options: StorageOptions = None,
 ) -> dict[str, Stats]:
     """Summarise each numeric tensor, or those that the options choose."""
-    choice = Choice(include, exclude, strip_optimizer, constants)
+    choice = Choice(include, exclude, strip_optimizer, constants, weights)
     with Opener(storage_options, choice, threads=threads).held(path) as view:
+        view.model.warn_of_notes()
         records = [record for record in view.scan() if record.type.width]
         meter = Meter(progress, lambda: 2 * sum(record.nbytes for record in records))
         sweeper = Sweeper(threads)

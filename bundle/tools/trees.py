@@ -15,6 +15,7 @@ from bundle.reading.checkpoint import load_from
 from bundle.reading.opening import Opener
 from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions
+from bundle.tensor.frameworks import Framework
 from bundle.work import Progress
 from bundle.writing.writer import save
 
@@ -84,9 +85,11 @@ def load_tree(
     path: PathLike,
     *,
     constants: bool = False,
+    weights: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     strip_optimizer: bool = False,
+    framework: Framework = "numpy",
     verify: bool = True,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -99,11 +102,11 @@ def load_tree(
     """
 
     def job(view: View) -> Any:
-        arrays = load_from(view, None, progress)
+        arrays = load_from(view, None, framework, progress)
         arrays.pop(GRAPH_KEY, None)
         return _nest({name: (_path_of(name, view), array) for name, array in arrays.items()})
 
-    choice = Choice(include, exclude, strip_optimizer, constants)
+    choice = Choice(include, exclude, strip_optimizer, constants, weights)
     return Opener(storage_options, choice, verify, threads=threads).run(path, job)
 
 

@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from bundle.errors import DAMAGE
+from bundle.errors import DAMAGE, CheckpointNotFoundError
 from bundle.finding import recognising
+from bundle.finding.search import locate_in
 from bundle.formats import filenames, known
 from bundle.formats.base import ignore
 from bundle.formats.graph import Graph
-from bundle.formats.location import Location, graph_file_in
+from bundle.formats.location import Location
 from bundle.graph.objects import ObjectGraph
 from bundle.graph.paths import GRAPH_KEY
 from bundle.reading.reader import Reader
-from bundle.storage.base import Folder
+from bundle.storage.base import Folder, archive_kind
 from bundle.storage.paths import is_archive_name
 from bundle.tensor.records import Spec
 
@@ -28,6 +29,8 @@ def format_for(name: str) -> str:
     if foreign := _FOREIGN_ENDING.search(name.lower()):
         is_pytorch = foreign[0] in (".bin", ".pt", ".pth")
         hint = " PyTorch and transformers load safetensors." if is_pytorch else ""
+        if foreign[0] == ".keras":
+            hint = " `bundle.keras.load_model` gives a model that saves itself as one."
         raise ValueError(
             f"{foreign[0]} files cannot be written.{hint} Name a prefix, a .safetensors or a .npz"
             " file, or choose with --format"
@@ -60,14 +63,13 @@ def hidden_by_prefix(folder: Folder, stem: str) -> Iterator[Exception]:
         yield ValueError(f"{path!r} is the name of a file, and a prefix is needed")
     elif kind == "folder":
         inner = folder.child(stem) if stem else folder
-        holds = recognising.checkpoints_in(inner) or recognising.other_formats_in(inner)
-        if holds or graph_file_in(inner):
+        if _opens(inner):
             yield FileExistsError(
                 f"{path!r} is a folder that holds a checkpoint, which this prefix would hide. Name"
                 f" a prefix in it, such as {inner.join('model')!r}, with --force to replace one"
             )
     elif kind == "file":
-        is_special = filenames.is_reserved(stem) or is_archive_name(stem)
+        is_special = filenames.is_reserved(stem) or archive_kind(recognising.head_of(folder, stem))
         if is_special or recognising.other_format_at(folder, stem):
             yield ValueError(
                 f"{path!r} is the name of a file, which this checkpoint would hide, and a prefix is"
@@ -75,6 +77,17 @@ def hidden_by_prefix(folder: Folder, stem: str) -> Iterator[Exception]:
             )
     elif shards := recognising.v1_sets_of(folder, stem):
         yield FileExistsError(f"{path!r} would hide the V1 checkpoint {shards[0].prefix!r}")
+
+
+def _opens(folder: Folder) -> bool:
+    """Whether a folder's path leads to a checkpoint, to several, or to what is left of one."""
+    try:
+        locate_in(folder, "")
+    except CheckpointNotFoundError as error:
+        return error.kind in ("several", "missing-file")
+    except DAMAGE:
+        pass
+    return True
 
 
 def names_to_replace(folder: Folder, stem: str, format: str) -> list[str]:

@@ -69,7 +69,7 @@ class Transaction:
         self.location = Location(folder, stem, self.format, ())
         self.durable, self.meter = options.durable, Meter()
         self.notes: list[str] = []
-        """What was changed besides the destination itself."""
+        """What was left out, or changed besides the destination itself."""
         self._options, self._kind = options, known.WRITABLE[self.format]
         self._settings = Settings(
             options.durable,
@@ -147,9 +147,15 @@ class Transaction:
         self._plan = self._kind.order(tensors)
         return self._plan
 
-    def set_metadata(self, metadata: Mapping[str, str]) -> None:
-        """Give the text that the format keeps beside the tensors, before the block begins."""
-        self._settings = self._settings._replace(metadata=metadata)
+    def keep_metadata(self, metadata: Mapping[str, str]) -> None:
+        """Carry over the text that a source keeps beside its tensors, or note its loss."""
+        if self._kind.takes_metadata:
+            self._settings = self._settings._replace(metadata=metadata)
+        elif metadata:
+            self.notes.append(
+                f"the file's own metadata ({some(list(metadata))}) is left out, since"
+                f" {self.format} has no place for it"
+            )
 
     def check_model(self, tensors: Iterable[Spec], graph: Callable[[], bytes | None]) -> None:
         """Object if these tensors would not fit the graph that lies beside the destination."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from bundle import dtypes
 from bundle.codec import shapes
 from bundle.codec.variants import Variant
 from bundle.dtypes import DataType
-from bundle.tensor import records
+from bundle.tensor import frameworks, records
 from bundle.tensor.stream import StoredTensor, StoredTensors, Stream
 
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -68,6 +68,8 @@ def as_stream(name: str, value: Any) -> Stream:
             return value
         if isinstance(value, StoredTensor):
             return value._stream()
+        if frameworks.is_torch(value):
+            return _torch_stream(name, value)
         value = _as_array(name, value)
     if stored := dtypes.from_numpy(value.dtype):
         is_record = stored.kind == "quantised"
@@ -75,6 +77,21 @@ def as_stream(name: str, value: Any) -> Stream:
     if value.dtype.kind not in "OSUT":
         raise TypeError(f"tensor {name!r} has the type {value.dtype}, which TensorFlow lacks")
     return Stream.of_array(*_as_objects(name, value))
+
+
+def _torch_stream(name: str, tensor: Any) -> Stream:
+    """A tensor on a device is copied from there only when its values are asked for."""
+    try:
+        type = frameworks.torch_type(tensor)
+        if tensor.is_meta or tensor.is_nested or str(tensor.layout) != "torch.strided":
+            raise TypeError("it has no dense values")
+    except TypeError as error:
+        raise TypeError(f"tensor {name!r} cannot be saved: {error}") from None
+
+    def chunks() -> Iterable[NDArray[Any]]:
+        return Stream.of_array(type, frameworks.from_torch(tensor)).chunks()
+
+    return Stream(type, tuple(tensor.shape), tensor.numel() * type.width, chunks)
 
 
 def _as_array(name: str, value: Any) -> NDArray[Any]:
@@ -85,7 +102,7 @@ def _as_array(name: str, value: Any) -> NDArray[Any]:
         # numpy's own strings drop trailing NULs, and would turn numbers among them into text.
         if array.dtype.kind in "SU" and not hasattr(value, "dtype"):
             array = np.array(value, object)
-        elif isinstance(value, list | tuple) and array.dtype in (np.float64, np.complex128):
+        elif isinstance(value, Sequence) and array.dtype in (np.float64, np.complex128):
             array = _unrounded(value, array)
     except (TypeError, ValueError, RuntimeError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
@@ -102,12 +119,12 @@ def _is_masked(value: Any) -> bool:
     return hasattr(value, "mask") and bool(np.ma.is_masked(value))
 
 
-def _unrounded(value: list[Any] | tuple[Any, ...], floats: NDArray[Any]) -> NDArray[Any]:
+def _unrounded(value: Sequence[Any], floats: NDArray[Any]) -> NDArray[Any]:
     """A list that numpy has made into floats, in a type that changes none of its integers."""
     if not (np.abs(floats) >= _EXACT_INTEGERS).any():
         return floats
     items = np.array(value, object).ravel().tolist()
-    integers = [int(item) for item in items if isinstance(item, int | np.integer)]
+    integers = [int(i) for i in items if isinstance(i, int) or np.asarray(i).dtype.kind in "iu"]
     if len(integers) == len(items):
         for limits in np.iinfo(np.int64), np.iinfo(np.uint64):
             if limits.min <= min(integers) and max(integers) <= limits.max:

@@ -29,6 +29,7 @@ def test_ls(cli):
         "step  int64    []        8 B\n"
         "\n"
         "total: 2 tensors, 49 values, 200 B\n"
+        "weights: 1 tensor, 48 values, 192 B\n"
     )
     assert "[2:6, 3:8]           [4, 5]   80 B      1       0  4ac58b3f" in cli("ls", "-l", SLICED)
     (grid,) = cli("ls", SLICED, "g*", "--json")["tensors"]

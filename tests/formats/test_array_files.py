@@ -139,6 +139,18 @@ def test_a_shard_that_is_missing_or_from_another_model(tmp_path):
     assert same(bundle.load(tmp_path, ["big"])["big"], TENSORS["big"])
     with pytest.raises(ValueError, match="something else"):
         bundle.save(tmp_path / "model-00001-of-00003.safetensors", {}, format="safetensors")
+    with pytest.raises(ValueError, match="whole model"):
+        bundle.merge(
+            [tmp_path / "model-00001-of-00003.safetensors"], tmp_path / "o", delete_sources=True
+        )
+
+
+def test_merge_keeps_metadata_or_says_so(single, tmp_path):
+    safetensors.numpy.save_file(TENSORS, single, {"format": "pt"})
+    bundle.merge([single], tmp_path / "o.safetensors")
+    assert safetensors.safe_open(tmp_path / "o.safetensors", "np").metadata() == {"format": "pt"}
+    with pytest.warns(UserWarning, match="metadata"):
+        bundle.merge([single], tmp_path / "o")
 
 
 def by_slices(path, format):

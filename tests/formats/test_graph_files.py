@@ -88,8 +88,11 @@ def test_damaged_graphs(tmp_path, change, kind):
 def test_constants_are_never_left_out_in_silence(cli, tmp_path):
     model = MODELS / "constants_only"
     assert bundle.load(model) == {}
-    for command in (["ls", model], ["info", model], ["convert", model, tmp_path / "none"]):
-        cli(*command, errors="--constants")
+    for command in ("ls", "info", "stats"):
+        cli(command, model, errors="--constants")
+    for command in ("convert", "average", "merge"):
+        cli(command, model, tmp_path / command, errors="--constants")
+    cli("diff", model, model, errors="--constants")
     cli("convert", model, tmp_path / "all.npz", "--constants", errors="stay behind")
     assert same(np.load(tmp_path / "all.npz")["net/kernel"], KERNEL)
     cli("ls", MODELS / "saved_model")

@@ -72,7 +72,8 @@ def test_other_files_are_never_followed(tmp_path):
         file.create_dataset("unwritten", (2**40,), "f4", chunks=(1000,))
         file["w"] = 1
     assert kinds(tmp_path / "m.h5") == ["unsupported", "missing-weights"]
-    assert bundle.load(tmp_path / "m.h5", exclude=["outside", "unwritten"]) == {"w": 1}
+    with pytest.warns(UserWarning, match="'link' are links"):
+        assert bundle.load(tmp_path / "m.h5", exclude=["outside", "unwritten"]) == {"w": 1}
 
 
 @pytest.mark.parametrize("name", FILES)

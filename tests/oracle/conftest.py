@@ -1,19 +1,3 @@
-"""The oracle suite needs TensorFlow, and a test that does not run proves nothing."""
+"""This suite needs TensorFlow, and a skip in it is a failure."""
 
-import pytest
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    report = yield
-    if report.skipped:
-        report.outcome = "failed"
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    report = yield
-    if report.skipped:
-        report.outcome = "failed"
-    return report
+from support.no_skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401

@@ -1,11 +1,15 @@
 """Graphs and Keras files give the values that TensorFlow and Keras find in them."""
 
+import io
+import zipfile
+
+import h5py
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support.checkpoints import FIXED_WIDTH, floats, random_array, same
+from support.checkpoints import FIXED_WIDTH, floats, kinds, random_array, same
 
 import bundle
 from bundle import dtypes
@@ -114,3 +118,61 @@ def test_a_copied_model_loads_with_its_fingerprint(tmp_path):
     assert same(tf_keras.models.load_model(tmp_path / "b")(x).numpy(), model(x).numpy())
     read = tf.saved_model.experimental.read_fingerprint
     assert read(f"{tmp_path}/b").checkpoint_hash == read(f"{tmp_path}/a").checkpoint_hash
+
+
+class BiasDense(keras.layers.Layer):
+    def build(self, shape):
+        self.bias, self.kernel = self.add_weight((4,)), self.add_weight((4, 4))
+
+    def call(self, x):
+        return x @ self.kernel + self.bias
+
+
+class PolicyOptimizer(BiasDense):
+    pass
+
+
+class Embedding(keras.layers.Layer):
+    def call(self, x):
+        return x
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
+def test_operations_and_custom_layers_are_not_taken_for_others(tmp_path, name):
+    x = keras.Input((4,))
+    y = Embedding()(PolicyOptimizer(name="policy")(BiasDense(name="odd")(x + x)))
+    model = keras.Model(x, keras.layers.Add()([y * 2, keras.layers.Dense(4, name="plain")(x)]))
+    (model.save_weights if ".weights" in name else model.save)(tmp_path / name)
+    assert bundle.verify(tmp_path / name).ok
+    names = ["odd/0", "odd/1", "plain/bias", "plain/kernel", "policy/0", "policy/1"]
+    assert sorted(bundle.load(tmp_path / name, weights=True)) == names
+
+
+def test_every_lost_weight_of_a_built_in_layer_is_noticed(tmp_path):
+    varied(keras).save(tmp_path / "whole.keras")
+    with zipfile.ZipFile(tmp_path / "whole.keras") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    for key in bundle.open(tmp_path / "whole.keras", include="layers/*"):
+        with h5py.File(weights := io.BytesIO(members["model.weights.h5"]), "r+") as file:
+            del file[key]
+        with zipfile.ZipFile(tmp_path / "less.keras", "w") as archive:
+            for name, data in {**members, "model.weights.h5": weights.getvalue()}.items():
+                archive.writestr(name, data)
+        assert kinds(tmp_path / "less.keras") == ["missing-weights"], key
+
+
+@pytest.mark.parametrize("version_2", [False, True])
+def test_slots_of_an_optimizer_under_a_condition(tmp_path, version_2):
+    (tf1.enable_control_flow_v2 if version_2 else tf1.disable_control_flow_v2)()
+    try:
+        with tf.Graph().as_default(), tf1.Session() as session:
+            weight = tf1.get_variable("w", (3,), use_resource=True)
+            tuner = tf1.train.AdamOptimizer(name="mine")
+            tf1.mixed_precision.MixedPrecisionLossScaleOptimizer(tuner, "dynamic").minimize(
+                tf.reduce_sum(weight * weight)
+            )
+            session.run(tf1.global_variables_initializer())
+            tf1.train.Saver().save(session, f"{tmp_path}/model")
+    finally:
+        tf1.enable_control_flow_v2()
+    assert list(bundle.load(tmp_path, weights=True)) == ["w"]

@@ -13,7 +13,7 @@ import bundle
 ROWS = [
     {"__main__"},
     {"cli"},
-    {"compat", "dask"},
+    {"compat", "dask", "keras"},
     {"tools"},
     {"writing"},
     {"reading"},
@@ -63,6 +63,8 @@ print({{"fsspec", "h5py", "dask", "tensorflow", "ml_dtypes", "rich"}} & sys.modu
         ("gcsfs", "open('gs://bucket/ckpt')", "gcs"),
         ("fsspec", "open('http://127.0.0.1/ckpt')", "remote"),
         ("dask", "dask", "dask"),
+        ("keras", "keras", "keras"),
+        ("torch", f"load({str(FIXTURES / 'sliced')!r}, framework='torch')", "torch"),
         ("h5py", f"open({str(FIXTURES / 'models/keras2.h5')!r})", "h5"),
     ],
 )

@@ -25,6 +25,7 @@ def model(copy_of):
         ("keras_metadata.pb", lambda data: data.replace(b"\n", b"\r\n"), "bad-metadata"),
         ("keras_metadata.pb", lambda data: data.replace(b'"name"', b"'name'"), "bad-metadata"),
         ("keras_metadata.pb", lambda data: LFS_POINTER, "lfs-pointer"),
+        ("keras_metadata.pb", lambda data: b"", "bad-metadata"),
         ("fingerprint.pb", lambda data: data[:4], "bad-fingerprint"),
         ("saved_model.pb", lambda data: (MODELS / "frozen.pb").read_bytes(), "bare-graph"),
     ],

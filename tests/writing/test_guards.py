@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -197,6 +198,9 @@ def test_no_integer_in_a_list_is_rounded(prefix):
     bundle.save(prefix, {"a": [np.uint64(2**60 + 1), 1], "b": [2**63 + 1, 1], "c": [2**60, 0.5]})
     loaded = {name: array.tolist() for name, array in bundle.load(prefix).items()}
     assert loaded == {"a": [2**60 + 1, 1], "b": [2**63 + 1, 1], "c": [2**60, 0.5]}
+    for value in ([np.array(2**60 + 1, "u8"), 1], range(2**63 - 1, 2**63 + 1)):
+        bundle.save(prefix, {"w": value})
+        assert bundle.load(prefix)["w"].tolist() == list(map(int, value))
     for value in ([2**60 + 1, 0.5], [2**63 + 1, -1], [[2**60 + 1], [1j]]):
         with pytest.raises(TypeError, match="exactly"):
             bundle.save(prefix, {"w": value})
@@ -212,3 +216,14 @@ def test_empty_slices_must_agree_in_type(prefix, shape):
     with pytest.raises(ValueError, match=r"float32.*int32"), bundle.create(prefix) as out:
         out.write_slice("w", floats(0, 2), (0, 0), shape)
         out.write_slice("w", np.zeros((0, 2), np.int32), (0, 2), shape)
+
+
+@each_tool
+def test_a_model_further_down_is_not_hidden_either(tmp_path, tool):
+    shutil.copytree(FIXTURES / "saved_model", tmp_path / "export/1")
+    shutil.move(
+        shutil.make_archive(tmp_path / "a", "tar", FIXTURES, "keras"), tmp_path / "download"
+    )
+    for name in ("export", "download"):
+        with pytest.raises((ValueError, FileExistsError), match="would hide"):
+            tool(tmp_path / name)

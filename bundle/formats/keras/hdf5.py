@@ -6,6 +6,7 @@ and only the others go through h5py. Links and storage that lead to other files 
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +15,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from bundle import dtypes
 from bundle.codec.span import Bytes, Read, read_ahead
-from bundle.errors import DAMAGE, BundleError, CorruptError, UnsupportedError
+from bundle.errors import DAMAGE, BundleError, CorruptError, UnsupportedError, require, some
 from bundle.formats.base import Format
 from bundle.formats.damage import Damage
 from bundle.formats.keras import layouts
 from bundle.graph import architecture
-from bundle.storage.paths import require
 from bundle.storage.zips import FileObject
 from bundle.tensor import boxes
 from bundle.tensor.records import Entry, Record, decode_name
@@ -94,14 +94,21 @@ class Hdf5(Format):
                     except DAMAGE as error:
                         listed.append(error.at(self.path, key))
 
-            file.visititems(visit)  # It goes by hard links only.
-        keys = [str(item.tensor) if isinstance(item, BundleError) else item.name for item in listed]
-        if len(set(keys)) < len(keys):
+            file.visititems(visit)  # It goes by hard links only, and to each object once.
+            links: list[bytes] = []
+            file.id.links.visit(links.append)
+        tensors: dict[str, Record | None] = {
+            str(item.tensor): None for item in listed if isinstance(item, BundleError)
+        }
+        tensors |= {item.name: item for item in listed if not isinstance(item, BundleError)}
+        if len(tensors) < len(listed):
             raise UnsupportedError("two datasets have paths that differ only in their slashes")
+        paths = (decode_name(link).replace("\\", "/") for link in links)
+        self._links = [path for path in paths if path not in tensors and path not in groups]
         if text := groups[""].get("model_config"):
             version = "".join(groups[""].get("keras_version", []))
             self.architecture = {**architecture.parse(text[0]), "keras_version": version}
-        self.roles, missing = layouts.interpret(groups, keys, self.architecture)
+        self.roles, missing = layouts.interpret(groups, tensors, self.architecture)
         yield from listed
         if missing:
             yield CorruptError(missing, kind="missing-weights")
@@ -159,6 +166,15 @@ class Hdf5(Format):
             if values.dtype.kind == "V":
                 values = values.view(entry.type.dtype)
             yield from Stream.of_array(entry.type, values).chunks()
+
+    def left_out(self) -> Iterator[BundleError]:
+        if self._links:
+            reason = f"{some(self._links)} are links to other places, and are not followed"
+            yield BundleError(reason, kind="unfollowed-link", file=self.path)
+        # Keras 3 numbers the files of weights that it shards, and lists them in a JSON file.
+        if re.search(r"_[0-9]{5}\.weights\.h5$", self.location.stem):
+            reason = "this is one file of sharded weights: the other layers are in the other files"
+            yield BundleError(reason, kind="one-shard", file=self.path)
 
     def close(self) -> None:
         with self._lock:

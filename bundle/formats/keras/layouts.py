@@ -7,33 +7,42 @@ Keras 3   layers/CLASS_N/vars/0, with more groups for inner layers, and optimize
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import count, takewhile
 from typing import Any
 
 from bundle.errors import some
+from bundle.formats import filenames
 from bundle.graph import architecture
 from bundle.graph.architecture import Config
 from bundle.graph.roles import Kind, Role
-from bundle.tensor.records import decode_name
+from bundle.tensor.records import Record, decode_name
 
 Groups = Mapping[str, Mapping[str, list[str]]]
 """The text attributes of each group, by its path. The root's path is empty."""
+Tensors = Mapping[str, Record | None]
+"""The datasets by their paths; None for one that cannot be read."""
 
 _ATTRIBUTE = re.compile(r"(?:layer|weight)_names[0-9]*|name|keras_version|model_config")
 
-# The variables of Keras 3's layers in their order, by the pattern of the layer's group.
-_VARIABLES = [
-    (r"(?:einsum_|\w+_)?dense|(?:depthwise_)?conv\dd(?:_transpose)?", ["kernel", "bias"]),
-    (r"separable_conv\dd", ["depthwise_kernel", "pointwise_kernel", "bias"]),
-    (r"(?:\w+_)?cell", ["kernel", "recurrent_kernel", "bias"]),
-    (r"embedding", ["embeddings"]),
-    (r"batch_normalization", ["gamma", "beta", "moving_mean", "moving_variance"]),
-    (r"(?:layer|group)_normalization", ["gamma", "beta"]),
-    (r"normalization", ["mean", "variance", "count"]),
-    (r"p_re_lu", ["alpha"]),
-]
+_KERNEL, _CELL = ["kernel", "bias"], ["kernel", "recurrent_kernel", "bias"]
+_PROJECTIONS = ["query_dense", "key_dense", "value_dense", "output_dense"]
+# The variables of Keras 3's own layers in their order, by the class as a group spells it.
+_VARIABLES = {
+    r"(?:einsum_)?dense|(?:depthwise_)?conv\dd(?:_transpose)?": _KERNEL,
+    r"separable_conv\dd": ["depthwise_kernel", "pointwise_kernel", "bias"],
+    r"(?:lstm|gru|simple_rnn)_cell": _CELL,
+    r"embedding": ["embeddings"],
+    r"batch_normalization": ["gamma", "beta", "moving_mean", "moving_variance"],
+    r"(?:layer|group)_normalization": ["gamma", "beta"],
+    r"normalization": ["mean", "variance", "count"],
+    r"p_re_lu": ["alpha"],
+}
+_RECURRENT = re.compile(r"lstm|gru|simple_rnn|conv_lstm\dd")
+_SWITCHES = {"gamma": "scale", "beta": "center", "bias": "use_bias"}
+# With any of these, a layer has other variables than the usual ones.
+_UNUSUAL = ("quantization_config", "lora_rank", "rms_scaling", "renorm", "mean")
 _NOT_WEIGHTS = re.compile(r"(?:^|/)_?(?:(?:compiled?_)?metrics|loss_tracker|seed_generator)/")
 _METRIC_VARIABLE = re.compile(r"(?:total|count|(?:true|false)_(?:posi|nega)tives)(?:_[0-9]+)?")
 
@@ -51,13 +60,14 @@ def attributes_of(group: Any) -> dict[str, list[str]]:
 
 
 def interpret(
-    groups: Groups, keys: list[str], config: Config | None
+    groups: Groups, tensors: Tensors, config: Config | None
 ) -> tuple[dict[str, Role], str]:
     """The role of each dataset, and a sentence on the weights that are missing, if any are."""
-    if "vars" in groups or any(key.split("/")[-2:-1] == ["vars"] for key in keys):
-        roles, incomplete = _keras_3(groups, keys, config)
+    is_keras_2 = any(_listed(groups.get(root, {}), "layer_names") for root in ("", "model_weights"))
+    if not is_keras_2 and any(path.rpartition("/")[2] == "vars" for path in groups):
+        roles, incomplete = _keras_3(groups, tensors, config)
     else:
-        roles, incomplete = _keras_2(groups, set(keys), config)
+        roles, incomplete = _keras_2(groups, set(tensors), config)
     return roles, f"weights are missing, of {some(incomplete)}" if incomplete else ""
 
 
@@ -102,64 +112,132 @@ def _keras_2(
     return roles, incomplete
 
 
-def _snake_case(class_name: str) -> str:
+def snake_case(class_name: str) -> str:
     """A class's name as Keras 3 writes it in a path: `Conv2DTranspose` is `conv2d_transpose`."""
     name = re.sub(r"(.)([A-Z][a-z]+)", r"\1_\2", re.sub(r"\W+", "", class_name))
     return re.sub(r"([a-z])([A-Z])", r"\1_\2", name).lower()
+
+
+def _is_built_in(layer: Config) -> bool:
+    return str(layer.get("module")).startswith("keras") and not layer.get("registered_name")
 
 
 def _groups_of_layers(config: Config, above: str = "") -> Iterator[tuple[str, Config]]:
     """The group in which Keras 3 saves each layer: its class, numbered from the second on."""
     seen: Counter[str] = Counter()
     for layer in architecture.sublayers(config):
-        name = _snake_case(str(layer.get("class_name")).rpartition(">")[2])
+        # Operations such as `x + y` are listed among the layers, but nothing is saved for them.
+        if re.match(r"keras\.(?:src\.)?ops\b", str(layer.get("module"))):
+            continue
+        name = snake_case(str(layer.get("class_name")).rpartition(">")[2])
         group = f"{above}layers/{name}" + (f"_{seen[name]}" if seen[name] else "")
         seen[name] += 1
         yield group, layer
-        yield from _groups_of_layers(layer, f"{group}/")
+        if layer.get("class_name") in ("Sequential", "Functional"):
+            yield from _groups_of_layers(layer, f"{group}/")
 
 
-def _variable_names(group: str, arguments: Config) -> list[str]:
-    kind = re.sub(r"_[0-9]+$", "", group.rpartition("/")[2])
-    names = next((names for pattern, names in _VARIABLES if re.fullmatch(pattern, kind)), [])
-    switches = {"gamma": "scale", "beta": "center", "bias": "use_bias"}
-    return [name for name in names if arguments.get(switches.get(name, ""), True)]
+def _expected(group: str, layer: Config) -> Iterator[tuple[str, list[str]]]:
+    """The groups in which one of Keras's own layers has variables, each with their names."""
+    kind, arguments = snake_case(str(layer.get("class_name"))), architecture.arguments_of(layer)
+    is_quantised = "_from_" in str(arguments.get("dtype"))
+    if not _is_built_in(layer) or is_quantised or any(map(arguments.get, _UNUSUAL)):
+        return
+
+    def switched_on(names: list[str]) -> list[str]:
+        return [name for name in names if arguments.get(_SWITCHES.get(name, ""), True)]
+
+    def inner(argument: str) -> Config:
+        return arguments[argument] if isinstance(arguments.get(argument), dict) else {}
+
+    if kind == "bidirectional":
+        yield from _expected(f"{group}/forward_layer", inner("layer"))
+        yield from _expected(f"{group}/backward_layer", inner("backward_layer") or inner("layer"))
+    elif kind in ("time_distributed", "rnn"):
+        attribute = "cell" if kind == "rnn" else "layer"
+        yield from _expected(f"{group}/{attribute}", inner(attribute))
+    elif kind == "multi_head_attention":
+        yield from ((f"{group}/{part}", switched_on(_KERNEL)) for part in _PROJECTIONS)
+    elif _RECURRENT.fullmatch(kind):
+        yield f"{group}/cell", switched_on(_CELL)
+    elif kind == "einsum_dense" and not arguments.get("bias_axes"):
+        yield group, ["kernel"]
+    else:
+        yield from ((group, switched_on(v)) for k, v in _VARIABLES.items() if re.fullmatch(k, kind))
+
+
+def _guessed(group: str) -> list[str]:
+    """The variables of a group in a file without a configuration, if its path names a class."""
+    *above, last = [re.sub(r"_[0-9]+$", "", part) for part in group.split("/")]
+    if above and last == "cell" and (_RECURRENT.fullmatch(above[-1]) or "bidirectional" in above):
+        return _CELL
+    if above and last in _PROJECTIONS and above[-1] == "multi_head_attention":
+        return _KERNEL
+    return next((names for kind, names in _VARIABLES.items() if re.fullmatch(kind, last)), [])
 
 
 def _keras_3(
-    groups: Groups, keys: list[str], config: Config | None
+    groups: Groups, tensors: Tensors, config: Config | None
 ) -> tuple[dict[str, Role], list[str]]:
     layers = dict(_groups_of_layers(config or {}))
-    sizes = Counter(key.rpartition("/vars/")[0] for key in keys)
+    # Some releases of Keras 2 wrote this format with other names for the groups.
+    if any(path.startswith("_layer_checkpoint_dependencies") for path in groups):
+        layers = {}
+    saved = defaultdict(list)
+    for key in sorted(tensors, key=filenames.natural):
+        saved[f"/{key}".rpartition("/vars/")[0][1:]].append(key)
+    expected: dict[str, list[str]] = {}
+    incomplete = []
+    for group, layer in layers.items():
+        own = dict(_expected(group, layer))
+        expected |= own
+        present = {at: saved.get(at) or saved.get("/_".join(at.rsplit("/", 1)), []) for at in own}
+        is_short = "build_config" in layer and any(len(present[at]) < len(own[at]) for at in own)
+        if is_short or (group not in groups and layer.get("class_name") != "InputLayer"):
+            incomplete.append(architecture.name_of(layer))
 
     def name_of(group: str) -> str:
         if group in layers:
             return architecture.name_of(layers[group])
-        saved = groups.get(f"{group}/vars", {}).get("name")
-        return saved[0] if saved else group.rpartition("/")[2]
+        recorded = groups.get(f"{group}/vars", {}).get("name")
+        return recorded[0] if recorded else group.rpartition("/")[2]
 
     roles = {}
-    for key in keys:
-        group, _, number = f"/{key}".rpartition("/vars/")
-        group, parts = group[1:], group[1:].split("/")
-        names = _variable_names(group, architecture.arguments_of(layers.get(group, {})))
-        # Without the configuration, only a missing bias can be told from the number of variables.
-        fits = sizes[group] == len(names) or (sizes[group] == len(names) - 1 and "bias" in names)
-        own = names[int(number)] if fits and number in map(str, range(len(names))) else number
-        owners = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
-        route = (*(name_of(owner) for owner in owners if f"{owner}/vars" in groups), own)
-        kind: Kind = "other" if _NOT_WEIGHTS.search(key) else "weight"
-        is_optimizer = any(re.fullmatch(r"(?:\w+_)?optimizer", part) for part in parts)
-        roles[key] = Role("optimizer" if is_optimizer else kind, "/".join(route), None, route)
-    incomplete = []
-    # Some releases of Keras 2 wrote this format with the layers under another group.
-    if not any(path.startswith("_layer_checkpoint_dependencies") for path in groups):
-        for group, layer in layers.items():
-            expected = _variable_names(group, architecture.arguments_of(layer))
-            is_built = "build_config" in layer and not group.rpartition("/")[2].startswith("norm")
-            is_absent = group not in groups and layer.get("class_name") != "InputLayer"
-            if is_absent or (
-                is_built and sizes[group] < min(len(expected), 1 + ("bias" in expected))
-            ):
-                incomplete.append(architecture.name_of(layer))
+    for group, keys in saved.items():
+        names = expected.get(group, []) if layers else _guessed(group)
+        # Without the configuration, a missing bias is all that can be told from the count.
+        if not layers and names[len(keys) :] == ["bias"]:
+            names = names[:-1]
+        records = [tensors[key] for key in keys]
+        if len(names) != len(keys) or not (layers or _looks_usual(names, records)):
+            names = [key.rpartition("/")[2] for key in keys]
+        parts = group.split("/")
+        owners = ("/".join(parts[:end]) for end in range(1, len(parts) + 1))
+        above = [name_of(owner) for owner in owners if f"{owner}/vars" in groups]
+        kind: Kind = "other" if _NOT_WEIGHTS.search(f"{group}/") else "weight"
+        # A part that follows `layers` is a class's name, and any other is an attribute's.
+        attributes = [
+            part for before, part in zip(["", *parts], parts, strict=False) if before != "layers"
+        ]
+        if any(re.fullmatch(r"(?:\w+_)?optimizer", part) for part in attributes) and _counts(
+            records
+        ):
+            kind = "optimizer"
+        for key, name in zip(keys, names, strict=True):
+            roles[key] = Role(kind, "/".join([*above, name]), None, (*above, name))
     return roles, incomplete
+
+
+def _looks_usual(names: list[str], records: list[Record | None]) -> bool:
+    """Whether variables fit the names, unlike those of a quantised or of a custom layer."""
+    return all(
+        record is not None
+        and (record.type.kind == "float" or name == "count")
+        and (len(record.shape) > 1 or "kernel" not in name)
+        for name, record in zip(names, records, strict=True)
+    )
+
+
+def _counts(records: list[Record | None]) -> bool:
+    """Whether variables start with a scalar, as an optimizer's do with its count of steps."""
+    return records[0] is None or not records[0].shape

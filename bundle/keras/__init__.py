@@ -1,0 +1,12 @@
+"""Weights and models that Keras 2 or TensorFlow saved, in Keras 3 on any backend.
+
+Nothing in a file is executed or imported: layers are built by name from a fixed list.
+"""
+
+from bundle.errors import require
+
+require("keras", "bundle.keras", "keras")
+
+from bundle.keras.loading import load_model, load_weights  # noqa: E402
+
+__all__ = ["load_model", "load_weights"]

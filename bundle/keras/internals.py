@@ -1,0 +1,53 @@
+"""All that we use of Keras beyond its public interface. Look here first if a release breaks us."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import keras
+
+
+@cache
+def _own_attributes() -> set[str]:
+    return {*vars(keras.layers.Layer()), *vars(keras.Model())}
+
+
+def attributes(layer: Any) -> list[tuple[str, Any]]:
+    """What a layer's code has assigned to it, without Keras's own bookkeeping.
+
+    Inner layers come in the order in which they were assigned.
+    """
+    # On PyTorch a layer is a module, which keeps its inner layers apart from its other attributes.
+    assigned = {**vars(layer), **getattr(layer, "_modules", {})}
+    places = {id(inner): place for place, inner in enumerate(layer._layers)}
+
+    def place(item: tuple[str, Any]) -> int:
+        return min((places.get(id(part), len(places)) for part in contents(item[1])), default=0)
+
+    return sorted(
+        (item for item in assigned.items() if item[0] not in _own_attributes()), key=place
+    )
+
+
+def contents(value: Any) -> Iterator[Any]:
+    """A value or, if it is a list, a tuple or a dict, all that is in it."""
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from contents(item)
+    else:
+        yield value
+
+
+def own_variables(layer: Any) -> list[Any]:
+    """The variables that a layer made itself, and not through an inner layer."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def is_network(layer: Any) -> bool:
+    """Whether a layer is a Sequential or a functional model, whose layers have no attributes."""
+    return isinstance(layer, keras.Sequential | keras.Function)
+
+
+def mask_of(tensor: Any) -> Any:
+    """The mask that a symbolic tensor has from an earlier layer, or None."""
+    return getattr(tensor, "_keras_mask", None)

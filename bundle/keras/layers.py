@@ -1,0 +1,229 @@
+"""Making the Keras 3 layer that computes what a Keras 2 layer did, or refusing to.
+
+A layer is built only if it is listed here, and every one of its arguments is either passed on or
+known to make no difference. The frameworks' test suite compares each with tf-keras.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+
+from bundle.graph import architecture
+from bundle.graph.architecture import Config
+
+CustomObjects = Mapping[str, Any]
+
+
+class Refusal(Exception):
+    """Something in a model that we cannot rebuild so that it computes the same."""
+
+
+def _ranks(*patterns: str) -> list[str]:
+    return [pattern.format(rank) for pattern in patterns for rank in (1, 2, 3)]
+
+
+_BUILT_IN = {
+    *_ranks("Conv{}D", "Conv{}DTranspose", "ConvLSTM{}D", "Cropping{}D", "UpSampling{}D"),
+    *_ranks("MaxPooling{}D", "AveragePooling{}D", "GlobalMaxPooling{}D", "ZeroPadding{}D"),
+    *_ranks("GlobalAveragePooling{}D", "SpatialDropout{}D"),
+    *("Dense", "EinsumDense", "Embedding", "DepthwiseConv1D", "DepthwiseConv2D"),
+    *("SeparableConv1D", "SeparableConv2D", "RNN", "SimpleRNN", "GRU", "LSTM", "SimpleRNNCell"),
+    *("GRUCell", "LSTMCell", "StackedRNNCells", "Bidirectional", "TimeDistributed"),
+    *("MultiHeadAttention", "Attention", "AdditiveAttention", "BatchNormalization"),
+    *("LayerNormalization", "GroupNormalization", "UnitNormalization", "SpectralNormalization"),
+    *("Normalization", "Activation", "ReLU", "LeakyReLU", "PReLU", "ELU", "Softmax"),
+    *("ThresholdedReLU", "Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum"),
+    *("Concatenate", "Dot", "Flatten", "Reshape", "Permute", "RepeatVector", "Identity"),
+    *("Masking", "Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise"),
+    *("ActivityRegularization", "Rescaling", "Resizing", "RandomFlip", "RandomRotation"),
+    *("RandomZoom", "RandomTranslation", "RandomContrast", "RandomBrightness"),
+}
+
+# People often give their own layers these names. Only Keras's own has the argument.
+_MARKS = {
+    "Attention": "use_scale",
+    "AdditiveAttention": "use_scale",
+    "LayerNormalization": "center",
+    "GroupNormalization": "center",
+    "Normalization": "axis",
+    "SpectralNormalization": "layer",
+}
+
+# These only describe the input, pick a kernel, or set values that the saved weights replace.
+_WITHOUT_EFFECT = {
+    *("batch_input_shape", "input_length", "implementation", "fused", "dynamic"),
+    *("query_shape", "key_shape", "value_shape", "shared_object_id", "autocast", "rng_type"),
+}
+# Keras 3 lacks these, which made no difference as long as they had this value.
+_NEUTRAL = {
+    "time_major": False,
+    "unroll": False,
+    "groups": 1,
+    "sparse": False,
+    "causal": False,
+    "robust_masking": False,
+    "softmax_robust_masking": False,
+    "virtual_batch_size": None,
+    "adjustment": None,
+    "num_constants": 0,
+}
+# What an absent argument meant, where Keras 3 has another default.
+_OLD_DEFAULTS = {"reset_after": False, "data_format": "channels_last"}
+_PASSED_TO_BASE = {"name", "dtype", "activity_regularizer"}
+
+_ACTIVATIONS = {
+    **{name: name for name in ("linear", "relu", "relu6", "elu", "selu", "gelu", "tanh", "mish")},
+    **{name: name for name in ("sigmoid", "softmax", "softplus", "softsign", "exponential")},
+    **{name: name for name in ("log_softmax", "leaky_relu", "silu")},
+    "swish": "silu",
+    "softmax_v2": "softmax",
+    "log_softmax_v2": "log_softmax",
+}
+_PENALTIES = {
+    "regularizer": (keras.regularizers, {"L1", "L2", "L1L2", "OrthogonalRegularizer"}),
+    "constraint": (keras.constraints, {"MaxNorm", "MinMaxNorm", "NonNeg", "UnitNorm"}),
+}
+
+
+@keras.saving.register_keras_serializable("tensorbundle")  # type: ignore[untyped-decorator]
+def hard_sigmoid(x: Any) -> Any:
+    """Keras 2's hard sigmoid, with a slope of 1/5. Keras 3's has a slope of 1/6."""
+    return keras.ops.clip(0.2 * x + 0.5, 0.0, 1.0)
+
+
+def dtype_of(value: Any) -> Any:
+    """The name of a layer's type or policy."""
+    name = architecture.arguments_of(value).get("name") if isinstance(value, dict) else value
+    is_narrowed = keras.backend.backend() == "jax" and name == "float64"
+    if is_narrowed and "64" not in str(keras.ops.convert_to_tensor(0.0, "float64").dtype):
+        raise Refusal("computes in float64, which JAX narrows unless `jax_enable_x64` is set")
+    return name
+
+
+def supplied(config: Config, custom: CustomObjects) -> Any:
+    """What the caller gave for an object's class, by its registered or its plain name."""
+    name = str(config.get("class_name"))
+    names = str(config.get("registered_name")), name, name.rpartition(">")[2]
+    return next((custom[name] for name in names if name in custom), None)
+
+
+def build(config: Config, custom: CustomObjects, build_inner: Callable[[Config], Any]) -> Any:
+    """One layer that is no model. `build_inner` makes the layers that it wraps."""
+    class_name, given = str(config.get("class_name")), dict(architecture.arguments_of(config))
+    if "dtype" in given:
+        given["dtype"] = dtype_of(given["dtype"])
+    if cls := supplied(config, custom):
+        return cls.from_config({k: v for k, v in given.items() if k not in _WITHOUT_EFFECT})
+    if class_name == "Lambda":
+        return _lambda(given, custom)
+    is_keras = str(config.get("module", "keras")).split(".")[0] in (
+        "keras",
+        "tf_keras",
+        "tensorflow",
+    )
+    if class_name not in _BUILT_IN or not is_keras or _MARKS.get(class_name, "name") not in given:
+        raise Refusal("is custom, or has no equal in Keras 3")
+    class_name, given = _adapt(class_name, given)
+    cls, is_trainable = getattr(keras.layers, class_name), given.pop("trainable", True)
+    accepted = inspect.signature(cls.__init__).parameters.keys() | _PASSED_TO_BASE
+    arguments = {name: value for name, value in _OLD_DEFAULTS.items() if name in accepted}
+    for name, value in given.items():
+        if name in _WITHOUT_EFFECT or name.endswith("_initializer"):
+            continue
+        if name in accepted or (
+            name == "zero_output_for_mask" and issubclass(cls, keras.layers.RNN)
+        ):
+            arguments[name] = _argument(name, value, custom, build_inner)
+        elif value is not None and (name not in _NEUTRAL or value != _NEUTRAL[name]):
+            raise Refusal(f"has {name}={value!r}, which Keras 3 lacks")
+    layer = cls(**arguments)
+    if not is_trainable:
+        layer.trainable = False
+    return layer
+
+
+def _adapt(class_name: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """What is particular to single classes."""
+    if class_name == "LeakyReLU":
+        given["negative_slope"] = given.pop("alpha")
+    elif class_name == "ThresholdedReLU":
+        class_name, given["threshold"] = "ReLU", given.pop("theta")
+    elif class_name == "BatchNormalization" and isinstance(given.get("axis"), list):
+        if len(given["axis"]) != 1:
+            raise Refusal("normalises over several axes, which Keras 3 cannot")
+        given["axis"] = given["axis"][0]
+    elif class_name.startswith(("Depthwise", "Separable")):
+        # They inherited the arguments for a kernel that they never had.
+        given = {
+            name: value
+            for name, value in given.items()
+            if not name.startswith("kernel_") or name == "kernel_size"
+        }
+    if given.get("renorm"):
+        raise Refusal("uses batch renormalisation, whose weights Keras 3 keeps differently")
+    if class_name in ("UpSampling2D", "Resizing"):
+        exact = ("bilinear", "nearest") if class_name == "UpSampling2D" else ("bilinear",)
+        if given.get("interpolation", exact[0]) not in exact or given.get("crop_to_aspect_ratio"):
+            raise Refusal("resizes in a way that Keras 3 does differently")
+    return class_name, given
+
+
+def _argument(name: str, value: Any, custom: CustomObjects, inner: Callable[[Config], Any]) -> Any:
+    if value is None:
+        return None
+    if name.endswith("activation"):
+        return _activation(value, custom, inner)
+    if name in ("layer", "backward_layer", "cell"):
+        return inner(value)
+    if name == "cells":
+        return list(map(inner, value))
+    if name.endswith(tuple(_PENALTIES)):
+        module, known = _PENALTIES[name.rpartition("_")[2]]
+        config = value if isinstance(value, dict) else {"class_name": value}
+        cls = supplied(config, custom)
+        if not cls and config["class_name"] not in known:
+            raise Refusal(f"has the custom {name} {config['class_name']!r}")
+        return (cls or getattr(module, config["class_name"]))(**architecture.arguments_of(config))
+    return plain(value)
+
+
+def plain(value: Any) -> Any:
+    """An argument that is only data. An object in it would make Keras import something."""
+    if isinstance(value, list):
+        return tuple(map(plain, value))
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "ndarray":
+        return value["value"]
+    if value.get("class_name") in ("__numpy__", "__tensor__"):
+        return value["config"]["value"]
+    raise Refusal(f"has an argument of the custom class {value.get('class_name')!r}")
+
+
+def _activation(value: Any, custom: CustomObjects, inner: Callable[[Config], Any]) -> Any:
+    if isinstance(value, dict):
+        if value.get("class_name") != "function":
+            return inner(value)
+        value = value.get("config")
+    if function := supplied({"class_name": value}, custom):
+        return function
+    if value == "hard_sigmoid":
+        return hard_sigmoid
+    if value not in _ACTIVATIONS:
+        raise Refusal(f"has the custom activation {value!r}")
+    return _ACTIVATIONS[value]
+
+
+def _lambda(given: dict[str, Any], custom: CustomObjects) -> Any:
+    """A Lambda layer's own function is Python bytecode, and is never loaded."""
+    names = [given.get("name"), given.get("function")]
+    function = next(
+        (custom[name] for name in names if isinstance(name, str) and name in custom), None
+    )
+    if function is None:
+        raise Refusal("holds Python code, which is never run. Give its function under its name")
+    if isinstance(function, keras.layers.Layer):
+        return function
+    return keras.layers.Lambda(function, arguments=given.get("arguments"), name=given["name"])

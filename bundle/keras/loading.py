@@ -1,0 +1,135 @@
+"""`load_weights` and `load_model`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from bundle.errors import UnsupportedError, blame, some, warn
+from bundle.keras import matching, trees
+from bundle.keras.matching import Match
+from bundle.keras.networks import Builder
+from bundle.reading.opening import Opener
+from bundle.reading.view import Choice, View
+from bundle.storage.paths import PathLike, StorageOptions
+
+_WEIGHTS = Choice(weights=True)
+
+
+def load_weights(
+    model: Any,
+    path: PathLike,
+    *,
+    strict: bool = True,
+    at: str | None = None,
+    storage_options: StorageOptions = None,
+) -> list[str]:
+    """Fill a built Keras 3 model from a checkpoint, a SavedModel or a Keras file.
+
+    A weight that is missing, unused or misshapen is a ValueError, and then nothing is changed.
+    `strict=False` loads what fits, and returns a line for each that does not. `at` is the path of
+    the model's object, such as `"generator"`, in a checkpoint that holds several models like it.
+    """
+    if not model.built or not model.weights:
+        raise ValueError("the model has no weights yet: build it, or call it on an input, first")
+    opener = Opener(storage_options, _WEIGHTS)
+    return opener.run(path, lambda view: _fill(model, view, strict, at, {}))
+
+
+def load_model(
+    path: PathLike,
+    custom_objects: Mapping[str, Any] | None = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> Any:
+    """Rebuild a Keras 2 SavedModel or `.h5` in Keras 3, with its weights and not compiled.
+
+    `custom_objects` has Keras 3 classes and functions under their old names, and the function of a
+    Lambda layer under that layer's name. Whatever would compute something else is refused.
+    """
+
+    def job(view: View) -> Any:
+        config, location = view.model.architecture, view.reader.location
+        with blame(location.graph_file[0].path if location.graph_file else location.prefix):
+            if config is None:
+                remedy = "Write the model in Keras 3, and use `bundle.keras.load_weights`."
+                raise UnsupportedError("it does not describe a Keras model", remedy=remedy)
+            if location.format == "keras" or str(config.get("keras_version")).startswith("3"):
+                raise UnsupportedError("`keras.saving.load_model` opens this file by itself")
+            builder = Builder(custom_objects or {})
+            model = builder.model(config)
+        _fill(model, view, True, "", builder.saved_order)
+        return model
+
+    return Opener(storage_options, _WEIGHTS).run(path, job)
+
+
+def _fill(
+    model: Any, view: View, strict: bool, at: str | None, saved_order: Mapping[int, Sequence[Any]]
+) -> list[str]:
+    ours, prefix = trees.of_model(model, saved_order), view.reader.location.prefix
+    saved, is_ordered = trees.of_checkpoint(view)
+    place, match = _best_match(ours, saved, is_ordered, at)
+    if match.problems and strict:
+        lines = "".join(f"\n  {problem}" for problem in match.problems)
+        raise ValueError(f"{prefix} does not fit the model, which is unchanged:{lines}")
+    arrays = view.reader.load(theirs.item for _, theirs in match.pairs)
+    narrowed = []
+    for weight, theirs in match.pairs:
+        if theirs.item.type.width > _width(weight.item.dtype):
+            narrowed.append(weight.label)
+        weight.item.assign(
+            keras.ops.convert_to_tensor(arrays.pop(theirs.item.name), weight.item.dtype)
+        )
+    for tree in ours.walk():
+        if isinstance(tree.layer, keras.layers.Normalization):
+            tree.layer.finalize_state()
+    if match.reordered and not saved_order:
+        warn(f"{some(match.reordered)} were loaded by name, but were saved in another order")
+    if narrowed:
+        warn(f"{some(narrowed)} were saved in a wider type than the model has, and are rounded")
+    inside = {weight.label for weight in place.all_weights()}
+    if outside := [w.label for w in saved.all_weights() if w.label not in inside and at is None]:
+        warn(f"{prefix} also has weights that are no part of this model: {some(outside)}")
+    _warn_of_changed_activation(ours)
+    return match.problems
+
+
+def _width(dtype: str) -> int:
+    return int("".join(filter(str.isdigit, dtype.partition("_")[0])) or 8) // 8
+
+
+def _best_match(
+    ours: trees.Tree, saved: trees.Tree, is_ordered: bool, at: str | None
+) -> tuple[trees.Tree, Match]:
+    """The saved object that fits the model best. It is an error if two fit equally well."""
+    places = dict(matching.places(saved))
+    if at is not None:
+        if at not in places:
+            raise ValueError(
+                f"there is no object {at!r} with weights, only {some(list(places)[1:], 20)}"
+            )
+        places = {at: places[at]}
+    matches = {path: Match(ours, tree, is_ordered) for path, tree in places.items()}
+
+    def score(path: str) -> tuple[int, int]:
+        return -len(matches[path].pairs), len(matches[path].problems)
+
+    def keys(path: str) -> set[str]:
+        return {theirs.label for _, theirs in matches[path].pairs}
+
+    best = min(matches, key=score)
+    if rivals := [p for p in matches if score(p) == score(best) and keys(p) != keys(best)]:
+        raise ValueError(f"the model fits {some([best, *rivals])} equally well: choose with `at=`")
+    return places[best], matches[best]
+
+
+def _warn_of_changed_activation(ours: trees.Tree) -> None:
+    for layer in (tree.layer for tree in ours.walk() if tree.layer is not None):
+        used = getattr(layer, "activation", None), getattr(layer, "recurrent_activation", None)
+        if any(function is keras.activations.hard_sigmoid for function in used):
+            warn(
+                f"{layer.name!r} uses Keras 3's hard_sigmoid. Weights from Keras 2 were trained"
+                " with another: `keras.ops.clip(0.2 * x + 0.5, 0, 1)`"
+            )
+            return

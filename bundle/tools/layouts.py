@@ -1,0 +1,74 @@
+"""Squeezing and transposing tensors, for frameworks that order a layer's axes differently."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from bundle.globs import Globs, Matcher
+from bundle.tensor.boxes import Shape
+
+Transposes = str | Iterable[str] | Mapping[str, Sequence[int] | None]
+"""Globs, each perhaps with its axes: as `"GLOB=3,2,0,1"`, or in a dict."""
+
+
+class Layout(NamedTuple):
+    """A tensor's shape once it is squeezed, and the order that its axes then take."""
+
+    squeezed: Shape
+    axes: tuple[int, ...]
+
+    @property
+    def shape(self) -> Shape:
+        """The final shape."""
+        return tuple(self.squeezed[axis] for axis in self.axes)
+
+    @property
+    def moves_values(self) -> bool:
+        """Whether the values come in another order, and not only in another shape."""
+        return self.axes != tuple(sorted(self.axes))
+
+
+class Layouts:
+    """The `squeeze` and `transpose` options of a conversion."""
+
+    def __init__(self, squeeze: Globs, transpose: Transposes) -> None:
+        if isinstance(transpose, Mapping):
+            rules = list(transpose.items())
+        else:
+            rules = [_parse(text) for text in Matcher(transpose).globs]
+        self._squeezes = {glob: Matcher(glob) for glob in Matcher(squeeze).globs}
+        self._transposes = [(glob, Matcher(glob), _checked(glob, axes)) for glob, axes in rules]
+        self.unused = dict.fromkeys([*self._squeezes, *(glob for glob, _ in rules)])
+        """The globs that have matched no tensor so far."""
+
+    def of(self, shape: Shape, *names: str) -> Layout:
+        """What becomes of a tensor. The first rule with as many axes as it has applies."""
+        for glob, matcher in self._squeezes.items():
+            if matcher.matches(*names):
+                self.unused.pop(glob, None)
+                shape = tuple(size for size in shape if size != 1)
+        matching = [
+            (glob, axes) for glob, matcher, axes in self._transposes if matcher.matches(*names)
+        ]
+        for glob, axes in matching:
+            self.unused.pop(glob, None)
+            if len(axes) == len(shape):
+                return Layout(shape, axes)
+        if matching and len(shape) > 1:
+            raise ValueError(
+                f"{names[-1]!r} has the shape {list(shape)}, and no --transpose that matches it"
+                " gives that many axes. For a 2-D convolution into PyTorch, write GLOB=3,2,0,1"
+            )
+        return Layout(shape, tuple(range(len(shape))))
+
+
+def _parse(text: str) -> tuple[str, Sequence[int] | None]:
+    match = re.fullmatch(r"(.*)=[\s(\[]*(-?[0-9]+(?:\s*,\s*-?[0-9]+)*)[\s,)\]]*", text)
+    return (match[1], [int(axis) for axis in match[2].split(",")]) if match else (text, None)
+
+
+def _checked(glob: str, axes: Sequence[int] | None) -> tuple[int, ...]:
+    order = (1, 0) if axes is None else tuple(a + len(axes) if a < 0 else a for a in axes)
+    if sorted(order) != list(range(len(order))):
+        raise ValueError(f"the axes {list(axes or ())} for {glob!r} must name each axis once")
+    return order

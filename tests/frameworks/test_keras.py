@@ -1,0 +1,164 @@
+"""Keras 3 computes what tf-keras did. `KERAS_BACKEND` chooses the backend."""
+
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+import warnings
+
+import h5py
+import keras
+import numpy as np
+import pytest
+from keras_models import CASES, REFUSED, WITH_WEIGHTS, net_class, scale_class
+from support.checkpoints import MODELS, same
+
+import bundle
+import bundle.keras
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
+
+
+def check(model, folder):
+    inputs, expected = (
+        list(np.load(folder / f"{side}.npz").values()) for side in ("inputs", "outputs")
+    )
+    outputs = keras.tree.flatten(model(inputs if len(inputs) > 1 else inputs[0], training=False))
+    for found, wanted in zip(outputs, expected, strict=True):
+        assert np.ptp(wanted) > 1e-3
+        tolerance = 1e-4 * np.abs(wanted).max()
+        np.testing.assert_allclose(keras.ops.convert_to_numpy(found), wanted, 0, tolerance)
+
+
+def test_tensorflow_is_not_installed():
+    assert importlib.util.find_spec("tensorflow") is None
+
+
+@pytest.mark.parametrize("file", ["model.h5", "saved_model"])
+@pytest.mark.parametrize("case", CASES)
+def test_load_model(saved, case, file):
+    check(bundle.keras.load_model(saved / case / file), saved / case)
+
+
+@pytest.mark.parametrize("case", WITH_WEIGHTS)
+def test_load_weights(saved, case):
+    model = WITH_WEIGHTS[case](keras)
+    for file in ("checkpoint", "saved_model", "weights.h5"):
+        model.set_weights([np.zeros_like(weight) for weight in model.get_weights()])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*saved in another order")
+            assert bundle.keras.load_weights(model, saved / case / file) == []
+        check(model, saved / case)
+
+
+@pytest.mark.parametrize("case", WITH_WEIGHTS)
+def test_every_file_of_a_model_has_the_same_weights(saved, case):
+    for file in ("saved_model", "model.h5", "weights.h5"):
+        found = bundle.diff(saved / case / "checkpoint", saved / case / file, weights=True)
+        assert (found.equal, found.num_compared > 0) == (True, True), found
+
+
+@pytest.mark.parametrize("file", ["model.h5", "saved_model"])
+@pytest.mark.parametrize("words", REFUSED)
+def test_what_would_compute_something_else_is_refused(saved, words, file):
+    with pytest.raises(bundle.UnsupportedError, match=f"rebuilt: .*{words}.*load_weights"):
+        bundle.keras.load_model(saved / words / file)
+
+
+def test_custom_objects(saved):
+    for case, file, custom in (
+        ("Scale", "model.h5", {"Scale": scale_class(keras)}),
+        ("Scale", "saved_model", {"Scale": scale_class(keras)}),
+        ("Lambda 'double'", "model.h5", {"double": lambda x: 2 * x}),
+        ("subclassed", "saved_model", {"Net": net_class(keras)}),
+    ):
+        check(bundle.keras.load_model(saved / case / file, custom), saved / case)
+    with pytest.raises(bundle.UnsupportedError, match="Net"):
+        bundle.keras.load_model(saved / "subclassed/saved_model")
+
+
+def test_nothing_that_a_file_names_is_imported(tmp_path):
+    with h5py.File(path := shutil.copy(MODELS / "keras2.h5", tmp_path), "r+") as file:
+        config = json.loads(file.attrs["model_config"])
+        planted = {"class_name": "function", "module": "this", "config": "s"}
+        config["config"]["layers"][1]["config"].update(activation=planted, bias_initializer=planted)
+        file.attrs["model_config"] = json.dumps(config)
+    with pytest.raises(bundle.UnsupportedError, match="custom activation"):
+        bundle.keras.load_model(path)
+    assert "this" not in sys.modules
+
+
+@pytest.fixture
+def net():
+    model = net_class(keras)()
+    model(np.ones((1, 7, 4)))
+    return model
+
+
+@pytest.mark.parametrize(
+    "path", ["subclassed/checkpoint", "subclassed/saved_model", "subclassed/weights.h5", "training"]
+)
+@pytest.mark.filterwarnings("ignore:.*saved in another order")
+def test_a_subclassed_model_wherever_it_is(saved, net, path):
+    bundle.keras.load_weights(net, saved / path)
+    check(net, saved / "subclassed")
+
+
+def test_two_models_that_fit_need_a_choice(saved, net):
+    with pytest.raises(ValueError, match=r"'net', 'rival' equally well"):
+        bundle.keras.load_weights(net, saved / "rivals")
+    bundle.keras.load_weights(net, saved / "rivals", at="net")
+    check(net, saved / "subclassed")
+
+
+def test_what_keras_3_saved_through_tensorflow(saved):
+    model = WITH_WEIGHTS["nested"](keras)
+    bundle.keras.load_weights(model, saved / "keras 3")
+    check(model, saved / "keras 3")
+
+
+def test_names_win_over_places_with_a_warning(saved):
+    x = keras.Input((4,))
+    early, late = keras.layers.Dense(4, "tanh", name="early"), keras.layers.Dense(4, name="late")
+    model = keras.Model(x, keras.layers.Subtract()([early(x), keras.layers.Identity()(late(x))]))
+    with pytest.warns(UserWarning, match="another order"):
+        bundle.keras.load_weights(model, saved / "branches/checkpoint")
+    check(model, saved / "branches")
+
+
+@pytest.mark.parametrize("file", ["keras2_checkpoint", "keras2_weights.h5"])
+def test_a_mismatch_lists_everything_and_changes_nothing(file):
+    dense = keras.layers.Dense
+    layers = [dense(3, name="hidden"), dense(5, name="scores"), keras.layers.PReLU(name="extra")]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    before = model.get_weights()
+    with pytest.raises(ValueError, match=r"(?s)missing: .*alpha.*unused: norm/gamma.*misshapen"):
+        bundle.keras.load_weights(model, MODELS / file)
+    assert all(map(same, model.get_weights(), before))
+    problems = bundle.keras.load_weights(model, MODELS / file, strict=False)
+    assert [line.split(":")[0] for line in problems] == [
+        "missing",
+        *["unused"] * 4,
+        *["misshapen"] * 2,
+    ]
+    assert same(model.get_weights()[0], np.load(MODELS / "expected.npz")["keras2/hidden/kernel"])
+    assert all(map(same, model.get_weights()[2:], before[2:]))
+
+
+@pytest.mark.parametrize(
+    "case", ["nested", "early bidirectional", "operations", "masks in sequence"]
+)
+def test_the_command_writes_a_keras_file(saved, tmp_path, case):
+    command = [
+        sys.executable,
+        "-m",
+        "bundle",
+        "convert",
+        saved / case / "saved_model",
+        tmp_path / "m.keras",
+    ]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert ("import bundle.keras" in said) == (case == "early bidirectional")
+    check(keras.saving.load_model(tmp_path / "m.keras"), saved / case)
+    assert bundle.verify(tmp_path / "m.keras").ok
