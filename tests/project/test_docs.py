@@ -1,8 +1,6 @@
 """The examples in the docs run, and what the docs point to exists."""
 
-import doctest
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -11,31 +9,18 @@ import fsspec
 import numpy as np
 import pytest
 from support.checkpoints import FIXTURES, ROOT
+from support.docs import PAGES, TEXTS, examples, run_examples
 
 import bundle
-from bundle.cli.main import run
 from bundle.formats import known
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
-EXAMPLE = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
-
-@pytest.mark.parametrize("page", [name for name in PAGES if EXAMPLE.search(TEXTS[name])])
-def test_examples(page, tmp_path, monkeypatch, capsys, s3_options):
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "")])
+def test_examples(page, tmp_path, monkeypatch, s3_options):
     shutil.copytree(FIXTURES, tmp_path / "fixtures")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(fsspec.config.conf, "s3", s3_options)
-    names = {}
-    for language, code in EXAMPLE.findall(TEXTS[page]):
-        if language == "python":
-            exec(code, names)
-            continue
-        for example in re.split(r"^\$ tensorbundle ", code, flags=re.MULTILINE)[1:]:
-            command, _, expected = example.partition("\n")
-            run(shlex.split(command))
-            output = capsys.readouterr().out
-            assert doctest.OutputChecker().check_output(expected, output, doctest.ELLIPSIS), output
+    run_examples(page, "")
 
 
 def test_the_tour():
@@ -61,8 +46,7 @@ def test_the_tests_behind_the_promises_exist():
 
 
 def test_the_example_format_works(tmp_path, monkeypatch):
-    names = {}
-    exec(EXAMPLE.search(TEXTS["development.md"])[2], names)
+    names = run_examples("development.md", "")
     monkeypatch.setitem(known.FORMATS, "vector", names["Vector"])
     (tmp_path / "v").write_bytes(b"VEC1" + np.float32([1, 2, 3]).tobytes())
     assert bundle.open(tmp_path / "v")["values"][1:].tolist() == [2, 3]

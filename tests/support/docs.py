@@ -1,0 +1,40 @@
+"""The pages of the manual, and running their examples.
+
+A fence may name what its example needs after the language: `frameworks` or `tensorflow`.
+"""
+
+import contextlib
+import doctest
+import io
+import re
+import shlex
+
+from bundle.cli.main import run
+from support.checkpoints import ROOT
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
+_EXAMPLE = re.compile(r"^```(python|console) ?(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def examples(page, *needs):
+    """The language and the code of a page's examples that have one of these needs."""
+    return [(kind, code) for kind, need, code in _EXAMPLE.findall(TEXTS[page]) if need in needs]
+
+
+def run_examples(page, *needs):
+    """Run them in the current folder, and return the variables that they set."""
+    names = {}
+    for language, code in examples(page, *needs):
+        if language == "python":
+            exec(code, names)
+            continue
+        for example in re.split(r"^\$ tensorbundle ", code, flags=re.MULTILINE)[1:]:
+            command, _, expected = example.replace("\\\n", "").partition("\n")
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                run(shlex.split(command))
+            printed = output.getvalue()
+            assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), (
+                printed
+            )
+    return names
