@@ -1,5 +1,6 @@
 """Times contenders in turn, each in a process of its own, and checks that they agree."""
 
+import ctypes
 import gc
 import hashlib
 import multiprocessing
@@ -10,8 +11,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+
+# A fresh page of memory can cost ten times the read that fills it, and that cost swings. With
+# these settings glibc keeps freed memory for the next run, and ratios hold still.
+REUSE = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "16000000000", "MALLOC_ARENA_MAX": "1"}
 
 
 @dataclass
@@ -49,11 +55,13 @@ def _serve(pipe, make_job):
     os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="0")
     job = make_job()
     job.before()
+    ctypes.CDLL(None).malloc_trim(0)  # Or memory that was freed would hide some of the peak.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     resident = _memory("VmRSS")
+    start = time.perf_counter()
     outcome = job.run()
-    peak = _memory("VmHWM") - resident
-    pipe.send((peak, job.result and digest(job.result(outcome))))
+    first = Timing(time.perf_counter() - start, _memory("VmHWM") - resident)
+    pipe.send((first, job.result and digest(job.result(outcome))))
     while pipe.recv():
         del outcome
         job.before()
@@ -63,24 +71,48 @@ def _serve(pipe, make_job):
         pipe.send(time.perf_counter() - start)
 
 
-def race(contenders, rounds):
-    """The median time and the peak memory of each contender, after a run to warm up."""
+def _start(make_job, environment):
     context = multiprocessing.get_context("spawn")
-    pipes, peaks, digests, processes = {}, {}, {}, []
-    for name, make_job in contenders.items():
-        pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(theirs, make_job), daemon=True))
-        processes[-1].start()
-        theirs.close()
-        peaks[name], digests[name] = pipes[name].recv()
+    pipe, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs, make_job), daemon=True)
+    with mock.patch.dict(os.environ, environment):
+        process.start()
+    theirs.close()
+    return pipe, process
+
+
+def _check(digests):
     if len(set(filter(None, digests.values()))) > 1:
         raise SystemExit(f"the results differ: {digests}")
+
+
+def race(contenders, rounds):
+    """The median time and the peak memory of each contender, after a run to warm up."""
+    pipes, processes, firsts, digests = {}, {}, {}, {}
+    for name, make_job in contenders.items():
+        pipes[name], processes[name] = _start(make_job, REUSE)
+        firsts[name], digests[name] = pipes[name].recv()
+    _check(digests)
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, pipe in pipes.items():
             pipe.send(True)
             times[name].append(pipe.recv())
-    for pipe, process in zip(pipes.values(), processes, strict=True):
+    for name, pipe in pipes.items():
         pipe.send(False)
-        process.join()
-    return {name: Timing(statistics.median(times[name]), peaks[name]) for name in contenders}
+        processes[name].join()
+    return {name: Timing(statistics.median(times[name]), firsts[name].peak) for name in contenders}
+
+
+def race_afresh(contenders, rounds):
+    """`race`, but every run is the first of a new process, with the usual memory settings."""
+    firsts, digests = {name: [] for name in contenders}, {}
+    for _ in range(rounds):
+        for name, make_job in contenders.items():
+            pipe, process = _start(make_job, {})
+            timing, digests[name] = pipe.recv()
+            firsts[name].append(timing)
+            pipe.send(False)
+            process.join()
+    _check(digests)
+    return {n: sorted(firsts[n], key=lambda t: t.seconds)[rounds // 2] for n in contenders}

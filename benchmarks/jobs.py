@@ -1,4 +1,4 @@
-"""What each contender does. Each function takes a folder and the name of a workload."""
+"""Loading, verifying, listing and saving. Each takes a folder and the name of a workload."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def _data(workload):
     return getattr(workloads, workload)()
 
 
-def _files(folder, workload):
+def files(folder, workload):
     return sorted(folder.glob(f"{workload}.*")) or [folder / workload]
 
 
@@ -27,7 +27,7 @@ def _safetensors(folder, workload):
     return folder / f"{workload}-peer.safetensors"
 
 
-def _scratch(folder):
+def scratch(folder):
     """A path to write to, and a function that clears it and waits for earlier writes."""
 
     def clear():
@@ -42,7 +42,7 @@ def prepare(folder, workload, peers=True):
     """Write the files that the reading jobs read, unless they are there."""
     from safetensors.numpy import save_file
 
-    if not _files(folder, workload)[0].exists():
+    if not files(folder, workload)[0].exists():
         data = _data(workload)
         bundle.save(folder / workload, data, format="v1" if workload == "v1" else "v2")
         if peers and workload in ("gpt2", "small"):
@@ -54,7 +54,7 @@ def cold(make_job, folder, workload):
     """A job whose files are dropped from the page cache before each run."""
 
     def evict():
-        for path in [*_files(folder, workload), _safetensors(folder, workload)]:
+        for path in [*files(folder, workload), _safetensors(folder, workload)]:
             with open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -76,13 +76,13 @@ def our_verify(folder, workload):
 
 
 def our_save(folder, workload, durable=False):
-    path, clear = _scratch(folder)
+    path, clear = scratch(folder)
     run = partial(bundle.save, path, _data(workload), durable=durable)
     return Job(run, clear, lambda _: bundle.load(path))
 
 
 def our_copy(folder, workload):
-    (path, clear), save = _scratch(folder), bundle.save
+    (path, clear), save = scratch(folder), bundle.save
 
     def run():
         with bundle.open(folder / workload) as checkpoint:
@@ -116,17 +116,35 @@ def tf_ls(folder, workload):
     return _process("-c", script, folder / workload)
 
 
-def _tf_read(prefix, names=None):
+def tf_read(prefix, names=None):
+    """TensorFlow's reader, in sorted order: in that of its shape map it is many times slower."""
     import tensorflow as tf
 
     reader = tf.train.load_checkpoint(str(prefix))
-    return {name: reader.get_tensor(name) for name in names or reader.get_variable_to_shape_map()}
+    names = names or sorted(reader.get_variable_to_shape_map())
+    return {name: reader.get_tensor(name) for name in names}
 
 
 def tf_load(folder, workload, names=None):
     import tensorflow  # noqa: F401
 
-    return Job(partial(_tf_read, folder / workload, names))
+    return Job(partial(tf_read, folder / workload, names))
+
+
+def tf_restore(folder, workload):
+    """One `RestoreV2`, with names and types known beforehand, and its results left as tensors."""
+    import tensorflow as tf
+
+    types = tf.train.load_checkpoint(str(folder / workload)).get_variable_to_dtype_map()
+    names = sorted(types)
+    run = partial(
+        tf.raw_ops.RestoreV2,
+        prefix=str(folder / workload),
+        tensor_names=tf.constant(names),
+        shape_and_slices=tf.constant([""] * len(names)),
+        dtypes=[types[name] for name in names],
+    )
+    return Job(run, result=lambda made: {n: t.numpy() for n, t in zip(names, made, strict=True)})
 
 
 def tf_one(folder, workload):
@@ -142,50 +160,34 @@ def tf_list(folder, workload):
 def tf_save(folder, workload):
     import tensorflow as tf
 
-    data, (path, clear) = _data(workload), _scratch(folder)
-    names, arrays, slices = list(data), list(data.values()), [""] * len(data)
+    data, (path, clear) = _data(workload), scratch(folder)
     run = partial(
-        tf.raw_ops.SaveV2, prefix=path, tensor_names=names, shape_and_slices=slices, tensors=arrays
+        tf.raw_ops.SaveV2,
+        prefix=path,
+        tensor_names=tf.constant(list(data)),
+        shape_and_slices=tf.constant([""] * len(data)),
+        tensors=[tf.constant(array) for array in data.values()],
     )
     return Job(run, clear, lambda _: bundle.load(path))
 
 
-def safetensors_load(folder, workload):
+def safetensors_load(folder, workload, backend="mmap"):
     from safetensors.numpy import load_file
 
-    return Job(partial(load_file, _safetensors(folder, workload)))
+    return Job(partial(load_file, _safetensors(folder, workload), backend=backend))
 
 
 def safetensors_save(folder, workload):
     from safetensors.numpy import load_file, save_file
 
-    path, clear = _scratch(folder)
+    path, clear = scratch(folder)
     return Job(partial(save_file, _data(workload), path), clear, lambda _: load_file(path))
 
 
-def bare_read(folder, workload):
-    """Plain reads of the same files into new memory, on one thread."""
-    paths = _files(folder, workload)
-    return Job(lambda: [np.fromfile(path, np.uint8) for path in paths], result=None)
-
-
-def bare_scan(folder, workload):
-    """Plain reads of the same files through one small buffer."""
-
-    def run():
-        buffer = bytearray(1 << 20)
-        for path in _files(folder, workload):
-            with open(path, "rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
-
-    return Job(run, result=None)
-
-
-def bare_write(folder, workload, durable=False):
+def plain_write(folder, workload, durable=False):
     """One plain write of the bytes of each file."""
-    path, clear = _scratch(folder)
-    contents = [np.fromfile(file, np.uint8) for file in _files(folder, workload)]
+    path, clear = scratch(folder)
+    contents = [np.fromfile(file, np.uint8) for file in files(folder, workload)]
 
     def run():
         for number, content in enumerate(contents):

@@ -1,6 +1,6 @@
 """Measures tensorbundle beside TensorFlow, safetensors and plain I/O. Linux only.
 
-    python benchmarks/run.py [speed] [scale] [writeback] [distributed] [--publish]
+    python benchmarks/run.py [speed] [growth] [scale] [writeback] [distributed] [--publish]
 
 It takes some 25 minutes, and needs about 16 GB of memory and as much free disk.
 """
@@ -16,53 +16,16 @@ from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import distributed_jobs
+import growth_jobs
 import jobs
 from harness import race
+from rows import ROWS, SAFE, SCRIPT, TF
 
 DOCS = Path(__file__).parent.parent / "docs"
-US, TF, SAFE, BARE = "tensorbundle", "TensorFlow", "safetensors", "plain I/O"
-
-
-class Row(NamedTuple):
-    title: str
-    workload: str
-    contenders: dict
-    targets: dict
-    """How many times faster than a peer we must be."""
-
-
-def _loads(safetensors=True):
-    peers = {SAFE: jobs.safetensors_load} if safetensors else {}
-    return {US: jobs.our_load, TF: jobs.tf_load, **peers, BARE: jobs.bare_read}
-
-
-SAVES = {US: jobs.our_save, TF: jobs.tf_save, SAFE: jobs.safetensors_save, BARE: jobs.bare_write}
-ROWS = [
-    Row("Load GPT-2 small (498 MB)", "gpt2", _loads(), {TF: 2.5, SAFE: 1.2}),
-    Row(
-        "Verify it", "gpt2", {US: jobs.our_verify, TF: jobs.tf_load, BARE: jobs.bare_scan}, {TF: 5}
-    ),
-    Row("Save it, not durable", "gpt2", SAVES, {TF: 3, SAFE: 1}),
-    Row(
-        "Save it, durable",
-        "gpt2",
-        {name: partial(SAVES[name], durable=True) for name in (US, BARE)},
-        {BARE: 1 / 1.1},
-    ),
-    Row("Load it, cold cache", "gpt2", {n: partial(jobs.cold, j) for n, j in _loads().items()}, {}),
-    Row("Load one 498 MB tensor", "huge", _loads(safetensors=False), {}),
-    Row("Load 100,000 small tensors", "small", _loads(), {SAFE: 1.3}),
-    Row("Save them, not durable", "small", SAVES, {SAFE: 1}),
-    Row("List them", "small", {US: jobs.our_list, TF: jobs.tf_list}, {TF: 1.5}),
-    Row("Open them and load one", "small", {US: jobs.our_one, TF: jobs.tf_one}, {TF: 10}),
-    Row("`ls` of GPT-2, whole process", "gpt2", {US: jobs.our_ls, TF: jobs.tf_ls}, {TF: 20}),
-    Row("Load a million short strings", "strings", _loads(safetensors=False), {TF: 0.5}),
-    Row("Save those strings", "strings", {n: SAVES[n] for n in (US, TF, BARE)}, {TF: 0.5}),
-    Row("Load a 200 MB V1 file", "v1", _loads(safetensors=False), {TF: 1}),
-]
+US, BARE = "tensorbundle", "bare"
+TYPES = "float64", "int64"
 SCALED = {"gpt2": "GPT-2's shapes", "huge": "One tensor", "small": "Small tensors"}
 OPERATIONS = {
     "load": jobs.our_load,
@@ -73,7 +36,7 @@ OPERATIONS = {
 
 
 def ms(timing):
-    return f"{timing.seconds * 1000:,.0f} ms"
+    return f"{timing.seconds * 1000:,.{int(timing.seconds < 0.02)}f} ms"
 
 
 def mb(size):
@@ -96,29 +59,54 @@ class Tables:
 
 
 def speed(folder, options, tables):
-    tables.row("speed", "Work", US, TF, SAFE, BARE, "Target")
+    tables.row(
+        "speed", "Work", US, "Memory", "Against", "Time", "Memory", "Ratio", "Target", "Bare"
+    )
     results = {}
     for row in ROWS:
         if not re.search(options.match, row.title):
             continue
         jobs.prepare(folder, row.workload)
-        contenders = {n: partial(job, folder, row.workload) for n, job in row.contenders.items()}
-        timings = results[row.title] = race(contenders, options.rounds)
-        ratios = {name: timing.seconds / timings[US].seconds for name, timing in timings.items()}
-        peers = (
-            f"{ms(timings[n])} ({ratios[n]:.2f}x)" if n in timings else "" for n in (TF, SAFE, BARE)
-        )
-        targets = (
-            f"{target:.2g}x {name}: {'met' if ratios[name] >= target else 'MISSED'}"
-            for name, target in row.targets.items()
-        )
-        tables.row("speed", row.title, ms(timings[US]), *peers, "; ".join(targets))
-    tables.row("memory", "Work", US, TF, SAFE)
-    for title, timings in results.items():
-        if "process" not in title and {TF, SAFE} & timings.keys():
-            peaks = (mb(timings[name].peak) if name in timings else "" for name in (US, TF, SAFE))
-            tables.row("memory", title, *peaks)
+        ways = {(peer.name, n): way for peer in row.peers for n, way in enumerate(peer.ways)}
+        ways = {US: row.ours, **ways, **({BARE: row.bare} if row.bare else {})}
+        contenders = {name: partial(way, folder, row.workload) for name, way in ways.items()}
+        timings = row.race(contenders, options.rounds)
+        ours, bare = timings[US], ms(timings[BARE]) if row.bare else ""
+        results[row.title] = {US: ours}
+        head = row.title, ms(ours), "" if "whole process" in row.title else mb(ours.peak)
+        for peer in row.peers:
+            theirs = (timings[peer.name, n] for n in range(len(peer.ways)))
+            best = results[row.title][peer.name] = min(theirs, key=lambda timing: timing.seconds)
+            ratio = best.seconds / ours.seconds
+            target = (
+                peer.target and f"{peer.target:g}x: {'met' if ratio >= peer.target else 'MISSED'}"
+            )
+            memory = mb(best.peak) if head[2] or not head[0] else ""
+            cells = peer.name, ms(best), memory, f"{ratio:.2f}x", target or ""
+            tables.row("speed", *head, *cells, bare)
+            head, bare = ("", "", ""), ""
     return results
+
+
+def growth(folder, options, tables):
+    tables.row("growth", "Work", "Time", "At 10x", "Growth", "Memory", "At 10x")
+    for title, job, size in (
+        ("`stats` of 400 column slices", growth_jobs.column_stats, 400),
+        ("`convert` of 400 column slices", growth_jobs.column_convert, 400),
+        ("Indexing each of 2,000 slices", growth_jobs.each_slice, 2000),
+        ("`average` of 20 sources", growth_jobs.many_sources, 20),
+    ):
+        if re.search(options.match, title):
+            timings = race({n: partial(job, folder, n) for n in (size, 10 * size)}, 3)
+            tables.row("growth", title, *_grown(*timings.values()))
+    types = race({name: partial(growth_jobs.typed_diff, folder, name) for name in TYPES}, 5)
+    tables.row("types", "Work", *TYPES)
+    tables.row("types", "`diff` of 20 million values", *map(ms, types.values()))
+
+
+def _grown(usual, large):
+    growth = f"{large.seconds / usual.seconds:.1f}x"
+    return ms(usual), ms(large), growth, mb(usual.peak), mb(large.peak)
 
 
 def scale(folder, options, tables):
@@ -131,9 +119,7 @@ def scale(folder, options, tables):
             jobs.prepare(folder, size)
         for operation, job in OPERATIONS.items():
             usual, large = (race({US: partial(job, folder, size)}, 3)[US] for size in sizes)
-            growth = f"{large.seconds / usual.seconds:.1f}x"
-            cells = ms(usual), ms(large), growth, mb(usual.peak), mb(large.peak)
-            tables.row("scale", f"{title}: {operation}", *cells)
+            tables.row("scale", f"{title}: {operation}", *_grown(usual, large))
         for path in folder.glob(f"{sizes[1]}.*"):
             path.unlink()
     shutil.rmtree(folder / "scratch", ignore_errors=True)
@@ -142,14 +128,12 @@ def scale(folder, options, tables):
 def writeback(folder, options, tables):
     """How much of a save's growth is the system's own."""
     tables.row("writeback", "Writer", "498 MB", "5 GB", "Growth")
-    races = []
+    races, writers = [], {US: jobs.our_save, "a plain write": jobs.plain_write}
     for size in ("huge", "huge_x10"):
         jobs.prepare(folder, size)
-        races.append(race({n: partial(SAVES[n], folder, size) for n in (US, BARE)}, 3))
-    for name in (US, BARE):
-        usual, large = (timings[name] for timings in races)
-        growth = f"{large.seconds / usual.seconds:.1f}x"
-        tables.row("writeback", name, ms(usual), ms(large), growth)
+        races.append(race({n: partial(job, folder, size) for n, job in writers.items()}, 3))
+    for name in writers:
+        tables.row("writeback", name, *_grown(*(timings[name] for timings in races))[:3])
 
 
 def distributed(folder, options, tables):
@@ -177,8 +161,8 @@ def machine():
 def draw(results, path):
     from matplotlib.figure import Figure
 
-    colours = {US: "#1f6feb", TF: "#e8833a", SAFE: "#8a8f98"}
-    shown = {title: timings for title, timings in results.items() if TF in timings}
+    colours = {US: "#1f6feb", TF: "#e8833a", SAFE: "#8a8f98", SCRIPT: "#3a9a5c"}
+    shown = {title: timings for title, timings in results.items() if {TF, SCRIPT} & set(timings)}
     figure = Figure((10, 1.15 * -(-len(shown) // 3)), layout="constrained")
     for number, (title, timings) in enumerate(shown.items(), 1):
         axes = figure.add_subplot(-(-len(shown) // 3), 3, number)
@@ -202,7 +186,7 @@ def publish(blocks):
 
 
 def main():
-    parts = {"speed": speed, "scale": scale, "writeback": writeback, "distributed": distributed}
+    parts = {part.__name__: part for part in (speed, growth, scale, writeback, distributed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--match", default="", help="only rows whose title has this pattern")

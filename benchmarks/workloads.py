@@ -53,3 +53,16 @@ def strings():
 
 def v1():
     return _floats({f"layer{n}/kernel": (2500, 1000) for n in range(20)})
+
+
+def gpt2_later(step=1):
+    """Every value has changed."""
+    return {name: array + np.float32(step / 1000) for name, array in gpt2().items()}
+
+
+def gpt2_latest():
+    return gpt2_later(2)
+
+
+def narrow():
+    return _floats({"embedding": (2_000_000, 64)})

@@ -121,8 +121,10 @@ class Arrays:
         else:
             with self.raising(record) as damage:
                 out = self._read(record, wanted, damage)
-        out.flags.writeable = not self._mmap
-        return out[wanted.arrange]
+        result = out[wanted.arrange]
+        if self._mmap and isinstance(result, np.ndarray):
+            result.flags.writeable = False
+        return result
 
     def _read(self, record: Record, wanted: selection.Selection, damage: Damage) -> NDArray[Any]:
         if 0 in wanted.shape:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from bundle.errors import warn
 from bundle.finding.recognising import checkpoints_in
@@ -51,7 +51,10 @@ class Piece(NamedTuple):
 
 
 class Tensor(StoredTensor):
-    """A stored tensor. Its attributes are free; indexing, `read` and `np.asarray` read values."""
+    """A stored tensor. Its attributes are free; indexing, `read` and `np.asarray` read values.
+
+    An index may start with the ids of rows, or with a mask for them.
+    """
 
     __slots__ = ("_record", "_view")
 
@@ -131,6 +134,26 @@ class Tensor(StoredTensor):
     def __getitem__(self, index: Any) -> Any:
         return self._view.reader.read(self._record, index)
 
+    def take(
+        self,
+        indices: Any,
+        axis: int | None = None,
+        out: Any = None,
+        mode: Literal["raise", "wrap", "clip"] = "raise",
+    ) -> Any:
+        """What `np.take` calls. Along the first axis, it reads only the rows that are asked for."""
+        import numpy as np
+
+        is_first_axis = self.ndim == 1 if axis is None else axis in (0, -self.ndim)
+        if not (is_first_axis and self.ndim and self.size):
+            return self.read().take(indices, axis, out, mode)
+        ids = np.asarray(indices, np.intp if isinstance(indices, list | tuple) else None)
+        ids = ids.astype(np.intp, casting="same_kind")
+        if mode != "raise":
+            ids = np.ravel_multi_index((ids,), self.shape[:1], mode)
+        rows, order = np.unique(ids, return_inverse=True)
+        return self[rows].take(order.reshape(ids.shape), 0, out)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.read()
         # Unless it is a mapped view, the array is a copy already.
@@ -156,7 +179,10 @@ class Tensor(StoredTensor):
 
 
 class Checkpoint(Mapping[str, Tensor], StoredTensors):
-    """An open checkpoint: a read-only mapping from names to tensors, which threads may share."""
+    """An open checkpoint: a read-only mapping from names to tensors, which threads may share.
+
+    It can be pickled, as its tensors can. The copy opens the same version again.
+    """
 
     def __init__(self, view: View) -> None:
         self._view, self._reader = view, view.reader
@@ -280,8 +306,8 @@ def open(
     `path` is a prefix, any file of a checkpoint, a training folder, a SavedModel, an archive or
     a URL. `constants` adds those of a graph. `weights` gives only what the model computes with,
     under readable names. `include`, `exclude` and `strip_optimizer` choose among the tensors.
-    `verify=False` skips the
-    tensors' checksums. `mmap=True` makes reads give read-only views of the files.
+    `verify=False` skips the tensors' checksums. `mmap=True` makes reads give read-only views of
+    the files.
     """
     choice = Choice(include, exclude, strip_optimizer, constants, weights)
     return Checkpoint(Opener(storage_options, choice, verify, mmap, threads).open(path))

@@ -8,7 +8,8 @@ entries are decoded by their format.
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from bundle.errors import UnsupportedError
 from bundle.formats.base import Format
 from bundle.formats.damage import Damage
 from bundle.reading import strided
-from bundle.storage.base import Folder
+from bundle.storage.base import File, Folder
 from bundle.tensor import boxes, selection
 from bundle.tensor.boxes import NUMPY_RANK, Shape
 from bundle.tensor.records import Entry, Record
@@ -130,14 +131,22 @@ class Fetcher:
     def gather(self, parts: list[Part], damage: Damage) -> None:
         """Read some of the elements of entries."""
         self.vouch([entry for entry, _, _ in parts if self.format.is_raw(entry)], damage)
+        for shard_id, group in groupby(sorted(parts, key=itemgetter(0)), lambda p: p[0].shard_id):
+            if not damage:
+                with self.format.shard(shard_id).reading(checked=False) as file:
+                    self._gather_from(file, list(group), damage)
+
+    def _gather_from(self, file: File, parts: list[Part], damage: Damage) -> None:
+        raw = [part for part in parts if self.format.is_raw(part[0])]
+        # Reads of a few rows each are all the interpreter's work, if the file is local.
+        is_tiny = self.folder.local and all(
+            isinstance(ranges[0], np.ndarray) and out[0].nbytes < _TINY for _, ranges, out in raw
+        )
+        tasks = (task for part in raw for task in strided.reads(file, self.folder, *part))
+        work.run(tasks, 1 if is_tiny else self.threads)
         for entry, ranges, out in parts:
-            if damage:
-                return
-            shard = self.format.shard(entry.shard_id)
-            with self.catching(entry, damage), shard.reading(checked=False) as file:
-                if self.format.is_raw(entry):
-                    work.run(strided.reads(file, self.folder.gap, entry, ranges, out), self.threads)
-                else:
+            if not (damage or self.format.is_raw(entry)):
+                with self.catching(entry, damage):
                     _pick(self.decode(entry, _decoding_step(entry)), entry, ranges, out)
 
     def view(self, entry: Entry, damage: Damage) -> NDArray[Any] | None:

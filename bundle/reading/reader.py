@@ -16,14 +16,14 @@ from bundle import work
 from bundle.errors import BundleError, blame
 from bundle.formats.base import Format, OnDamage, fail
 from bundle.formats.damage import Damage
-from bundle.formats.files import Shard
+from bundle.formats.files import Files, Shard
 from bundle.formats.graph import Graph
 from bundle.formats.known import FORMATS
 from bundle.formats.location import Location
 from bundle.formats.v2.format import V2, NoVariables
 from bundle.formats.with_constants import WithConstants
 from bundle.tensor.boxes import Box
-from bundle.tensor.records import Entry, Record
+from bundle.tensor.records import Entry, Record, Sliced
 from bundle.tensor.stream import Stream
 from bundle.work import Meter
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from bundle.reading.arrays import Arrays
 
 READ_AHEAD = 16 << 20
-"""How many bytes of small tensors `streams` reads at once."""
+"""The most bytes that streams read before they are asked for them."""
 
 
 class Reader:
@@ -63,6 +63,12 @@ class Reader:
             self.graph = self._format.graph
         self.roles, self.architecture = self._format.roles, self._format.architecture
         self.metadata, self.path = self._format.metadata, self._format.path
+        self._sliced: dict[str, Sliced] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._format.files.check_open()
+        options = {"constants": self.wants_constants, "verify": self._verify, "mmap": self._mmap}
+        return _reopened, (self.location, self.version, {**options, "threads": self.threads})
 
     @cached_property
     def _arrays(self) -> Arrays:
@@ -83,10 +89,16 @@ class Reader:
 
     def find(self, key: str) -> Record | None:
         """The record of a tensor, if there is one with that key."""
+        if key in self._sliced:
+            self._format.files.check_open()
+            return self._sliced[key]
         try:
-            return self._format.get(key)
+            record = self._format.get(key)
         except UnicodeEncodeError:
             return None
+        if isinstance(record, Sliced):  # Looking it up again would decode all its slices again.
+            self._sliced[key] = record
+        return record
 
     def entries_in(self, record: Record, region: Box) -> list[Entry]:
         """The entries that hold a region of a tensor. They must cover it exactly once."""
@@ -127,7 +139,7 @@ class Reader:
         """A tensor, or one of its entries, in bounded memory."""
         from bundle.reading import streams
 
-        return streams.stream(self._arrays, record)
+        return streams.stream(self._arrays, record, READ_AHEAD)
 
     def streams(
         self, records: Iterable[Record], budget: int = READ_AHEAD
@@ -213,3 +225,16 @@ class Reader:
     def close(self) -> None:
         """Let go of the files for good."""
         self._format.close()
+
+
+def _reopened(location: Location, version: Hashable, options: dict[str, Any]) -> Reader:
+    """A pickled reader, which must find the version that it had."""
+    replaced = Files(location.folder, location.prefix).replaced()
+    try:
+        reader = Reader(location, **options)
+    except FileNotFoundError:
+        raise replaced from None
+    if reader.version != version:
+        reader.close()
+        raise replaced
+    return reader

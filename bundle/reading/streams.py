@@ -17,9 +17,12 @@ from bundle.work import Meter
 
 # As Python objects, strings can take this many times their stored size.
 _STRING_GROWTH = 32
+# A chunk may need a read from every slice, if they are columns. With this many bytes for each, the
+# time still goes to the values.
+_LEAST_PER_SLICE = 4 << 10
 
 
-def stream(arrays: Arrays, record: Record) -> Stream:
+def stream(arrays: Arrays, record: Record, budget: int) -> Stream:
     """A tensor, or one of its entries. Each stored byte is read once."""
     if isinstance(record, Entry) and record.size and arrays.fetcher.is_direct(record):
         return Stream.of_cursor(record.type, record.shape, partial(_RawCursor, arrays, record))
@@ -29,10 +32,12 @@ def stream(arrays: Arrays, record: Record) -> Stream:
             arrays.admit([record], damage)
             if damage:
                 return
+            for_slices = len(record.entries) * _LEAST_PER_SLICE // record.type.footprint
+            step = min(max(chunk_length(record.type), for_slices), budget // record.type.footprint)
             if isinstance(record, Sliced):
-                yield from _joined(arrays, record)
+                yield from _joined(arrays, record, max(step, 1))
             else:
-                yield from _decoded(arrays, record, chunk_length(record.type))
+                yield from _decoded(arrays, record, max(step, 1))
 
     return Stream(record.type, record.shape, record.nbytes, chunks)
 
@@ -49,17 +54,19 @@ def streams(
         nbytes = record.nbytes if record.type.width else _STRING_GROWTH * record.nbytes
         is_large = nbytes > largest or len(record.shape) > NUMPY_RANK
         if is_large or size + nbytes > budget or len(group) == arrays.batch_size:
-            yield from _read_ahead(arrays, group)
+            yield from _read_ahead(arrays, group, budget)
             group, size = [], 0
         if is_large:
-            yield record, stream(arrays, record)
+            yield record, stream(arrays, record, budget)
         else:
             group.append(record)
             size += nbytes
-    yield from _read_ahead(arrays, group)
+    yield from _read_ahead(arrays, group, budget)
 
 
-def _read_ahead(arrays: Arrays, records: list[Record]) -> Iterator[tuple[Record, Stream]]:
+def _read_ahead(
+    arrays: Arrays, records: list[Record], budget: int
+) -> Iterator[tuple[Record, Stream]]:
     # The slices of one tensor share its name, and `load` needs a name for each array.
     is_unique = len({record.name for record in records}) == len(records)
     try:
@@ -68,7 +75,7 @@ def _read_ahead(arrays: Arrays, records: list[Record]) -> Iterator[tuple[Record,
         loaded = None  # Read them one at a time, so that the error comes with its own tensor.
     for record in records:
         if loaded is None:
-            yield record, stream(arrays, record)
+            yield record, stream(arrays, record, budget)
         else:
             yield record, Stream.of_array(record.type, loaded.pop(record.name))
 
@@ -121,12 +128,12 @@ def _decoded(arrays: Arrays, entry: Entry, step: int) -> Iterator[NDArray[Any]]:
         shard.check_unchanged()
 
 
-def _joined(arrays: Arrays, record: Sliced) -> Iterator[NDArray[Any]]:
+def _joined(arrays: Arrays, record: Sliced, step: int) -> Iterator[NDArray[Any]]:
     """Row-major order in the tensor is row-major order in each slice, so every slice can stream."""
     if 0 in record.shape:
         return
     cursors: dict[Entry, Cursor] = {}
-    for box in boxes.cut(boxes.whole(record.shape), chunk_length(record.type)):
+    for box in boxes.cut(boxes.whole(record.shape), step):
         block = arrays.allocate(record, boxes.shape_of(box))
         for entry in arrays.entries_in(record, box):
             part = boxes.intersect(entry.extent, box) or ()

@@ -49,6 +49,9 @@ class View:
         self.keeps_keys = choice.naming == "key" and not choice.weights
         self.model.check_has_its_variables()
 
+    def __reduce__(self) -> tuple[type["View"], tuple[Reader, Choice]]:
+        return View, (self.reader, self.choice)
+
     def close(self) -> None:
         """Let go of the files."""
         self.reader.close()

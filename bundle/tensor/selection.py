@@ -1,12 +1,15 @@
-"""numpy's basic indexing, turned into the elements to read."""
+"""numpy's basic indexing, and rows by id, turned into the elements to read."""
 
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from bundle.tensor.boxes import Box, Shape
 
-Ranges = tuple[range, ...]
-"""The wanted indices along each axis, ascending."""
+Ranges = tuple[Any, ...]
+"""The wanted indices along each axis, ascending: a range, or for the first axis also an array."""
 
 
 class Selection(NamedTuple):
@@ -23,12 +26,20 @@ class Selection(NamedTuple):
     @property
     def bounds(self) -> Box:
         """The smallest box around the elements, if there are any."""
-        return tuple((r.start, r[-1] + 1 - r.start) for r in self.ranges)
+        return tuple((int(r[0]), int(r[-1] + 1 - r[0])) for r in self.ranges)
 
 
 def select(index: Any, shape: Shape) -> Selection:
-    """Interpret integers, slices, `...` and None."""
+    """Interpret integers, slices, `...` and None, which may follow ids or a mask for the rows."""
     items = index if isinstance(index, tuple) else (index,)
+    head: Any = items[0] if items else None
+    if isinstance(head, list | tuple | range) or getattr(head, "ndim", 0) > 0:
+        others = select((slice(None), *items[1:]), shape)
+        ids = _ids(head, shape[0])
+        rows, order = np.unique(ids, return_inverse=True)
+        is_in_order = ids.shape == rows.shape and np.array_equal(ids, rows)
+        first = slice(None) if is_in_order else order.reshape(ids.shape)
+        return Selection((rows, *others.ranges[1:]), (first, *others.arrange[1:]))
     given = sum(item is not None and item is not ... for item in items)
     if sum(item is ... for item in items) > 1:
         raise IndexError("an index can have only one ellipsis ('...')")
@@ -59,6 +70,21 @@ def select(index: Any, shape: Shape) -> Selection:
     return Selection(tuple(ranges), tuple(arrange))
 
 
+def _ids(item: Any, size: int) -> NDArray[np.intp]:
+    ids = np.asarray(item)
+    if ids.dtype == bool:
+        if ids.shape != (size,):
+            raise IndexError(f"a mask must have the shape {(size,)} of the rows, not {ids.shape}")
+        return np.flatnonzero(ids)
+    if ids.size:
+        if ids.dtype.kind not in "iu":
+            raise IndexError(f"the ids of rows must be integers or a mask, not {ids.dtype}")
+        for extreme in ids.min(), ids.max():
+            _position(extreme, size, axis=0)
+    ids = ids.astype(np.intp)
+    return np.where(ids < 0, ids + size, ids)
+
+
 def _position(item: Any, size: int, axis: int) -> int:
     try:
         if isinstance(item, bool):
@@ -66,8 +92,8 @@ def _position(item: Any, size: int, axis: int) -> int:
         position = operator.index(item)
     except TypeError:
         raise TypeError(
-            f"a tensor takes integers, slices, ... and None as indices, not {type(item).__name__};"
-            " use read() first for others"
+            "a tensor takes integers, slices, ... and None as indices, and ids or a mask for its"
+            f" first axis, but not {type(item).__name__} here; use read() first for others"
         ) from None
     if not -size <= position < size:
         raise IndexError(f"index {position} is out of bounds for axis {axis} with size {size}")
@@ -78,16 +104,22 @@ def clip(ranges: Ranges, box: Box) -> tuple[Ranges, tuple[Any, ...]] | None:
     """The wanted elements in a box: counted from its corner, and as an index into the result."""
     local, place = [], []
     for wanted, (start, length) in zip(ranges, box, strict=True):
-        first, last = (
-            len(range(wanted.start, end, wanted.step)) for end in (start, start + length)
-        )
-        if not (part := wanted[first:last]):
+        if isinstance(wanted, range):
+            first, last = (
+                len(range(wanted.start, end, wanted.step)) for end in (start, start + length)
+            )
+            within = wanted[first:last]
+            part = range(within.start - start, within.stop - start, within.step)
+        else:
+            first, last = wanted.searchsorted((start, start + length))
+            part = wanted[first:last] - start
+        if not len(part):
             return None
-        local.append(range(part.start - start, part.stop - start, part.step))
+        local.append(part)
         place.append(slice(first, first + len(part)))
     return tuple(local), (*place, ...)
 
 
 def as_index(ranges: Ranges) -> tuple[Any, ...]:
-    """The numpy index that gives a view of these elements."""
-    return (*(slice(r.start, r.stop, r.step) for r in ranges), ...)
+    """The numpy index that gives these elements."""
+    return (*(slice(r.start, r.stop, r.step) if isinstance(r, range) else r for r in ranges), ...)

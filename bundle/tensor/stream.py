@@ -25,6 +25,9 @@ _CHUNK_BYTES = 4 << 20
 STEP_BYTES = 1 << 20
 """How much a thread works on at a time, so that it stays in that core's cache."""
 
+# A source that must be decoded holds what is claimed from it, so many sources take smaller steps.
+_MOST_CLAIMED, _LEAST_STEP = 8 << 20, 32 << 10
+
 
 class Stream(NamedTuple):
     """A tensor whose values come in row-major order, in flat contiguous arrays of `type.dtype`.
@@ -190,7 +193,8 @@ class Computed(Cursor):
     ) -> None:
         super().__init__()
         self._sources, self._compute = [source.cursor() for source in sources], compute
-        self.step_bytes = max(source.step_bytes for source in self._sources)
+        best = max(source.step_bytes for source in self._sources)
+        self.step_bytes = min(best, max(_MOST_CLAIMED // len(sources), _LEAST_STEP))
 
     def claim(self, count: int) -> Fetch:
         fetches = [source.claim(count) for source in self._sources]

@@ -1,5 +1,7 @@
 """How the slices of one tensor fit together."""
 
+from bisect import bisect_left, bisect_right
+
 import numpy as np
 
 from bundle.errors import CorruptError
@@ -16,14 +18,26 @@ class Tiling:
         self._whole = boxes.whole(record.shape)
         extents = [entry.extent for entry in record.entries]
         self._fault = boxes.find_fault(extents, self._whole)
+        if not record.shape:
+            return
         corners = np.array(extents, np.int64).reshape(len(extents), len(record.shape), 2)
-        self._starts, self._stops = corners[..., 0], corners.sum(axis=2)
+        # Sorted along the axis that is cut most often, the slices in a region lie close together.
+        self._axis = max(range(len(record.shape)), key=lambda a: len(np.unique(corners[:, a, 0])))
+        self._order = corners[:, self._axis, 0].argsort(kind="stable")
+        self._starts, self._stops = corners[self._order, :, 0], corners[self._order].sum(axis=2)
+        self._firsts = self._starts[:, self._axis].tolist()
+        self._reaches = np.maximum.accumulate(self._stops[:, self._axis]).tolist()
 
     def touching(self, region: Box) -> list[Entry]:
         """The slices that have elements in a region."""
-        edges = np.array(region, np.int64).reshape(-1, 2)
-        inside = np.maximum(self._starts, edges[:, 0]) < np.minimum(self._stops, edges.sum(axis=1))
-        return [self._entries[i] for i in np.flatnonzero(inside.all(axis=1)).tolist()]
+        if not region:
+            return list(self._entries)
+        start, length = region[self._axis]
+        near = slice(bisect_right(self._reaches, start), bisect_left(self._firsts, start + length))
+        edges = np.array(region, np.int64)
+        starts = np.maximum(self._starts[near], edges[:, 0])
+        inside = (starts < np.minimum(self._stops[near], edges.sum(axis=1))).all(axis=1)
+        return [self._entries[i] for i in self._order[near][inside].tolist()]
 
     def check(self, region: Box) -> None:
         """Raise unless a region can be read. As in TensorFlow, a gap elsewhere does no harm."""

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 from support.checkpoints import FIXED_WIDTH, random_array, same
-from support.strategies import partitions
+from support.strategies import partitions, rows, tuple_indices
 
 import bundle
 from bundle import dtypes
 from bundle.formats.v1 import messages as v1
-from bundle.reading import fetcher
+from bundle.reading import fetcher, strided
 from bundle.storage.base import Folder
 from bundle.tensor import boxes, stream
 
@@ -36,6 +36,8 @@ def test_partitioned_tensors_index_and_copy_as_numpy_does(type, shape, data):
             patch.setattr(fetcher, "_SEGMENT", 24)
             patch.setattr(fetcher, "_SMALL_LOCAL", 8)
             patch.setattr(Folder, "request_size", 16)
+            patch.setattr(Folder, "gap", data.draw(st.sampled_from([0, 4, 40])))
+            patch.setattr(strided, "WINDOW", data.draw(st.sampled_from([16, 48, 400])))
         prefix, copy = Path(folder, "ckpt"), Path(folder, "copy")
         with (
             warnings.catch_warnings(action="ignore"),
@@ -51,6 +53,9 @@ def test_partitioned_tensors_index_and_copy_as_numpy_does(type, shape, data):
                 found, expected = checkpoint["x"][index], array[index]
                 assert found.__class__ is expected.__class__
                 assert same(found, expected)
+            for _ in range(2 if shape else 0):
+                index = data.draw(rows(shape[0])), *data.draw(tuple_indices(shape[1:]))
+                assert same(checkpoint["x"][index], array[index])
             size = data.draw(st.sampled_from([None, 64, 1000]))
             bundle.save(copy, {"x": checkpoint["x"]}, max_shard_size=size, durable=False)
         assert same(bundle.load(copy)["x"], array)

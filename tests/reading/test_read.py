@@ -188,7 +188,7 @@ def test_an_unknown_name_offers_near_matches():
         (6, IndexError),
         ((0, 0, 0), IndexError),
         ((..., ...), IndexError),
-        ([0], TypeError),
+        ((0, [0]), TypeError),
         (True, TypeError),
     ],
 )

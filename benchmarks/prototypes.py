@@ -1,0 +1,148 @@
+"""The limit of each job: its bare reads, checksums and arithmetic, on all cores.
+
+They take the data files for one array of float32, and skip the index and all bookkeeping.
+"""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jobs
+import ml_dtypes
+import numpy as np
+import workloads
+from crc32c import crc32c
+from harness import Job
+
+STEP = 512 << 10
+
+
+def _data_file(folder, workload):
+    return folder / f"{workload}.data-00000-of-00001"
+
+
+def _on_all_cores(size, step):
+    """Call `step(offset, length, buffers)` over `size` bytes. Each thread has its own buffers."""
+    cores = len(os.sched_getaffinity(0))
+
+    def work(first):
+        buffers = np.empty((4, STEP // 2), np.float32)
+        for offset in range(first * STEP, size, cores * STEP):
+            step(offset, min(STEP, size - offset), buffers)
+
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(work, range(cores)))
+
+
+def _read(file, offset, into):
+    os.preadv(file.fileno(), [into], offset)
+    crc32c(into)
+    return into
+
+
+def _sweeping(paths, compute, before=lambda: None):
+    def run():
+        files = [open(path, "rb", buffering=0) for path in paths]  # noqa: SIM115
+
+        def step(offset, length, buffers):
+            values = [
+                _read(f, offset, b[: length // 4]) for f, b in zip(files, buffers, strict=False)
+            ]
+            compute(offset, buffers[-1], *values)
+
+        _on_all_cores(paths[0].stat().st_size, step)
+        for file in files:
+            file.close()
+
+    return Job(run, before, None)
+
+
+class _Output:
+    """A new file for each run, with its space claimed, which threads write one at a time."""
+
+    def __init__(self, folder, size):
+        (self._path, self._clear), self._size = jobs.scratch(folder), size
+        self._lock, self._file = threading.Lock(), None
+
+    def begin(self):
+        self._clear()
+        self._file = open(self._path, "wb", buffering=0)  # noqa: SIM115
+        os.posix_fallocate(self._file.fileno(), 0, self._size)
+
+    def write(self, values, offset):
+        with self._lock:
+            os.pwrite(self._file.fileno(), values.view(np.uint8), offset)
+
+
+def load(folder, workload):
+    path = _data_file(folder, workload)
+
+    def run():
+        out = np.empty(path.stat().st_size, np.uint8)
+        with open(path, "rb", buffering=0) as file:
+            _on_all_cores(len(out), lambda at, length, _: _read(file, at, out[at : at + length]))
+        return out
+
+    return Job(run, result=None)
+
+
+def verify(folder, workload):
+    return _sweeping([_data_file(folder, workload)], lambda *_: None)
+
+
+def save(folder, workload):
+    data = np.concatenate([array.ravel() for array in getattr(workloads, workload)().values()])
+    output = _Output(folder, data.nbytes)
+
+    def step(offset, length, buffers):
+        copy = buffers[0][: length // 4]
+        copy[:] = data[offset // 4 :][: len(copy)]
+        crc32c(copy)
+        output.write(copy, offset)
+
+    return Job(lambda: _on_all_cores(data.nbytes, step), output.begin, None)
+
+
+def convert(folder, workload, cast=None):
+    path, shrink = _data_file(folder, workload), 2 if cast else 1
+    output = _Output(folder, path.stat().st_size // shrink)
+
+    def compute(offset, spare, values):
+        output.write(values.astype(ml_dtypes.bfloat16) if cast else values, offset // shrink)
+
+    return _sweeping([path], compute, output.begin)
+
+
+def diff(folder, workload):
+    def compute(offset, spare, a, b):
+        np.abs(np.subtract(a, b, out=a), out=a).max()
+
+    return _sweeping([_data_file(folder, w) for w in (workload, f"{workload}_later")], compute)
+
+
+def stats(folder, workload):
+    """One pass, as if the range of the values were known."""
+
+    def compute(offset, spare, values):
+        wide = spare.view(np.float64)[: len(values)]
+        wide[:] = values
+        values.min(), values.max(), wide.sum(), np.einsum("i,i->", wide, wide)
+        np.bincount(np.multiply(values, 16, out=values).astype(np.intp))
+
+    return _sweeping([_data_file(folder, workload)], compute)
+
+
+def average(folder, workload):
+    paths = [_data_file(folder, workload + ending) for ending in ("", "_later", "_latest")]
+    output = _Output(folder, paths[0].stat().st_size)
+
+    def compute(offset, spare, first, *others):
+        total = spare.view(np.float64)[: len(first)]
+        total[:] = first
+        for values in others:
+            total += values
+        np.divide(total, len(paths), out=first, casting="same_kind")
+        crc32c(first)
+        output.write(first, offset)
+
+    return _sweeping(paths, compute, output.begin)
