@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from bundle.tools.conversion import Conversion
     from bundle.tools.convert import convert
     from bundle.tools.diff import Diff, diff
+    from bundle.tools.history import History, history
     from bundle.tools.merge import merge
     from bundle.tools.stats import Stats, stats
     from bundle.tools.trees import load_tree, save_tree
@@ -42,6 +43,7 @@ __all__ = [
     "Conversion",
     "CorruptError",
     "Diff",
+    "History",
     "ObjectGraph",
     "Piece",
     "Problem",
@@ -56,6 +58,7 @@ __all__ = [
     "convert",
     "create",
     "diff",
+    "history",
     "load",
     "load_tree",
     "merge",
@@ -77,6 +80,7 @@ _HOMES = {
     "tools.conversion": ["Conversion"],
     "tools.convert": ["convert"],
     "tools.diff": ["Diff", "diff"],
+    "tools.history": ["History", "history"],
     "tools.merge": ["merge"],
     "tools.stats": ["Stats", "stats"],
     "tools.trees": ["load_tree", "save_tree"],

@@ -6,21 +6,19 @@ from typing import Any
 import click
 
 import bundle
-from bundle.cli.options import choice_options, json_option, storage_option, threads_option
-from bundle.cli.terminal import (
-    complain,
-    counted,
-    progress_bar,
-    say,
-    say_json,
-    say_table,
-    shape_text,
-    size_text,
+from bundle.cli.options import (
+    choice_options,
+    json_option,
+    path_argument,
+    storage_option,
+    threads_option,
 )
+from bundle.cli.terminal import complain, progress_bar, say, say_json, say_table
+from bundle.reading.display import counted, size_text
 
 
 @click.command()
-@click.argument("paths", nargs=-1, required=True)
+@path_argument("paths", nargs=-1, required=True)
 @click.option("--finite", is_flag=True, help="Also fail on NaN or infinity.")
 @json_option
 @threads_option
@@ -54,32 +52,32 @@ def verify(paths: tuple[str, ...], as_json: bool, **options: Any) -> int:
 
 
 @click.command()
-@click.argument("a")
-@click.argument("b")
+@path_argument("a")
+@path_argument("b")
 @click.option("--rtol", default=0.0, help="Tolerance relative to B's value.")
 @click.option("--atol", default=0.0, help="Absolute tolerance.")
+@click.option(
+    "--sort",
+    type=click.Choice(["name", "norm", "difference"]),
+    default="name",
+    help="List the changed tensors by name, by their norm's change or by their largest difference.",
+)
 @choice_options
 @json_option
 @threads_option
 @storage_option
-def diff(a: str, b: str, as_json: bool, **options: Any) -> int:
+def diff(a: str, b: str, sort: str, as_json: bool, **options: Any) -> int:
     """Compare the tensors of two checkpoints, however each is stored."""
+    from bundle.tools.diff import changed_in_order, rows_of
+
     with progress_bar("comparing") as progress:
         found = bundle.diff(a, b, progress=progress, **options)
     if as_json:
-        changed = {name: change._asdict() for name, change in found.changed.items()}
+        names = found.changed if sort == "name" else changed_in_order(found, sort)
+        changed = {name: found.changed[name]._asdict() for name in names}
         say_json({"equal": found.equal, **asdict(found), "changed": changed})
         return int(not found.equal)
-    rows = [("added", name, "") for name in found.added]
-    rows += [("removed", name, "") for name in found.removed]
-    rows += [("reshaped", n, " -> ".join(map(shape_text, s))) for n, s in found.reshaped.items()]
-    rows += [("retyped", name, " -> ".join(types)) for name, types in found.retyped.items()]
-    for name, change in found.changed.items():
-        detail = f"{change.differing:,} of {counted(change.size, 'value')}"
-        if change.max_abs is not None:
-            detail += f", largest difference {change.max_abs:.4g} (relative {change.max_rel:.4g})"
-        rows.append(("changed", name, detail))
-    say_table(rows)
+    say_table(rows_of(found, sort))
     if found.equal:
         say(f"equal: {counted(found.num_compared, 'tensor')}")
     return int(not found.equal)

@@ -1,180 +1,147 @@
 """`ls` and `info`: what a checkpoint holds, without reading its values."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from math import prod
 from typing import Any
 
 import click
 
 import bundle
-from bundle.cli.options import choice_options, json_option, storage_option
-from bundle.cli.terminal import complain, counted, say, say_json, say_table, shape_text, size_text
-from bundle.errors import DAMAGE, some
+from bundle.cli.options import (
+    choice_options,
+    globs_argument,
+    json_option,
+    path_argument,
+    storage_option,
+)
+from bundle.cli.terminal import complain, say, say_json, say_table
+from bundle.errors import some
+from bundle.formats.filenames import natural
 from bundle.globs import Matcher
-from bundle.graph import architecture
-from bundle.reading.checkpoint import Checkpoint, Tensor, kind_of, model_of, others_beside
+from bundle.reading.checkpoint import pieces_of, view_of
+from bundle.reading.display import counted, shape_text, size_text, spec_text
+from bundle.reading.groups import Group, Line
+from bundle.reading.summary import Item, Summary, Total, scope_of
 
-Row = dict[str, Any]
-
-
-def _rows(checkpoint: Checkpoint) -> list[tuple[Tensor, Row]]:
-    has_roles = True
-    try:
-        checkpoint.object_graph  # noqa: B018
-    except DAMAGE as error:
-        complain(f"variable names are not shown. {error}")
-        has_roles = False
-    return [
-        (
-            tensor,
-            {
-                "name": tensor.name,
-                "dtype": tensor.dtype_name,
-                "shape": tensor.shape,
-                "size": tensor.size,
-                "nbytes": tensor.nbytes,
-                "variable_name": tensor.variable_name if has_roles else None,
-                "object_path": tensor.object_path if has_roles else None,
-                "is_optimizer_state": has_roles and tensor.is_optimizer_state,
-                "kind": kind_of(tensor) if has_roles else None,
-            },
-        )
-        for tensor in checkpoint.values()
-    ]
+_OUTLINE_DEPTH, _OUTLINE_LINES = 4, 24
 
 
-def _say_notes(checkpoint: Checkpoint) -> None:
-    for note in model_of(checkpoint).notes():
-        complain(f"note: {note}")
+def _as_json(totals: dict[str, Total]) -> dict[str, dict[str, int]]:
+    return {name: total._asdict() for name, total in totals.items()}
 
 
-def _sum(rows: list[Row]) -> dict[str, int]:
+def _item_json(item: Item) -> dict[str, Any]:
+    record = item.record
     return {
-        "tensors": len(rows),
-        "values": sum(row["size"] for row in rows),
-        "nbytes": sum(row["nbytes"] for row in rows),
+        "name": item.name,
+        "dtype": record.type.name,
+        "shape": record.shape,
+        "size": prod(record.shape),
+        "nbytes": record.nbytes,
+        "variable_name": item.variable_name,
+        "object_path": item.object_path,
+        "is_optimizer_state": item.is_optimizer_state,
+        "kind": item.kind,
+        "pieces": [piece._asdict() for piece in pieces_of(record)],
     }
 
 
-def _totals(rows: list[Row]) -> dict[str, dict[str, int]]:
-    kinds = {"weights": "weight", "optimizer_state": "optimizer", "moving_averages": "average"}
-    by_kind = {
-        part: _sum([row for row in rows if row["kind"] == kind]) for part, kind in kinds.items()
-    }
-    return {"total": _sum(rows), **by_kind}
-
-
-def _sum_text(total: dict[str, int]) -> str:
-    tensors, values = counted(total["tensors"], "tensor"), counted(total["values"], "value")
-    return f"{tensors}, {values}, {size_text(total['nbytes'])}"
-
-
-def _total_lines(totals: dict[str, dict[str, int]]) -> list[tuple[str, str]]:
-    parts = [part for part in totals if part == "total" or totals[part]["tensors"]]
-    if totals["weights"] == totals["total"]:
-        parts = ["total"]
-    return [(part.replace("_", " "), _sum_text(totals[part])) for part in parts]
+def _summarise(checkpoint: "bundle.Checkpoint") -> Summary:
+    summary = Summary.of(view_of(checkpoint))
+    while summary.problems:
+        complain(f"variable names are not shown. {summary.problems.pop()}")
+    for note in summary.notes:
+        complain(f"note: {note}")
+    return summary
 
 
 @click.command()
-@click.argument("path")
-@click.argument("globs", nargs=-1)
-@click.option("--tree", is_flag=True, help="Group names by their slashes, with a size for each.")
+@path_argument("path")
+@globs_argument
+@click.option("--tree", is_flag=True, help="Group names by their parts, with a size for each.")
+@click.option("--depth", type=click.IntRange(min=1), help="Show only this many levels of the tree.")
+@click.option("--fold", is_flag=True, help="Show layers that are alike once, with their count.")
 @click.option("--long", "-l", is_flag=True, help="Add shards, offsets, checksums and slices.")
 @choice_options
 @json_option
 @storage_option
 def ls(
-    path: str, globs: tuple[str, ...], tree: bool, long: bool, as_json: bool, **options: Any
+    path: str,
+    globs: tuple[str, ...],
+    tree: bool,
+    depth: int | None,
+    fold: bool,
+    long: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
-    """List a checkpoint's tensors, or those whose key or variable name matches GLOBS."""
+    """List a checkpoint's tensors.
+
+    GLOBS choose them by key, variable name or object path.
+    """
+    tree = tree or fold or depth is not None
     if tree and long:
         raise click.UsageError("Choose one of --tree and --long.")
-    matcher = Matcher(globs)
     with bundle.open(path, **options) as checkpoint:
-        listed = [
-            (tensor, row)
-            for tensor, row in _rows(checkpoint)
-            if matcher.admits(row["name"], row["variable_name"], row["object_path"])
-        ]
-        _say_notes(checkpoint)
-    if globs and not listed:
-        raise ValueError(f"no tensor in {checkpoint.prefix} matches {some(globs)}")
-    rows = [row for _, row in listed]
+        summary = _summarise(checkpoint)
+    admits = Matcher(globs).admits
+    summary.items = [i for i in summary.items if admits(i.name, i.variable_name, i.object_path)]
+    if globs and not summary.items:
+        raise ValueError(f"no tensor in {summary.prefix} matches {some(globs)}")
     if as_json:
-        tensors = [{**row, "pieces": [p._asdict() for p in t.pieces]} for t, row in listed]
-        head = {"prefix": checkpoint.prefix, "format": checkpoint.format}
-        say_json({**head, "tensors": tensors, **_totals(rows)})
+        head = {"prefix": summary.prefix, "format": summary.format}
+        tensors = list(map(_item_json, summary.items))
+        say_json({**head, "tensors": tensors, **_as_json(summary.totals)})
         return
     if tree:
-        say_table(_tree(rows), right=[3])
+        say_table(_tree(summary.tree.lines(depth, fold)), right=[3])
     else:
-        say_table(_table(listed, long), right=[3, 4, 5] if long else [3])
-    say("", *(f"{part}: {text}" for part, text in _total_lines(_totals(rows))))
+        say_table(_table(summary.in_natural_order, long), right=[3, 4, 5] if long else [3])
+    say("", *(f"{part}: {total}" for part, total in summary.telling_totals.items()))
 
 
-def _cells(name: str, row: Row) -> list[str]:
-    return [name, row["dtype"], shape_text(row["shape"]), size_text(row["nbytes"])]
-
-
-def _table(listed: list[tuple[Tensor, Row]], long: bool) -> Iterator[list[str]]:
-    named = any(row["variable_name"] for _, row in listed)
-    yield [
-        "NAME",
-        "TYPE",
-        "SHAPE",
-        "SIZE",
-        *["SHARD", "OFFSET", "CRC32C"] * long,
-        *["VARIABLE"] * named,
-    ]
-    for tensor, row in listed:
-        cells, variable = _cells(row["name"], row), [row["variable_name"] or ""] * named
+def _table(items: list[Item], long: bool) -> Iterator[list[str]]:
+    named = any(item.variable_name for item in items)
+    more = ["SHARD", "OFFSET", "CRC32C"] * long + ["VARIABLE"] * named
+    yield ["NAME", "TYPE", "SHAPE", "SIZE", *more]
+    for item in items:
+        cells, variable = [item.name, *item.cells], [item.variable_name or ""] * named
         if not long:
             yield cells + variable
             continue
+        pieces = pieces_of(item.record)
         places = [
             [str(p.shard_id), str(p.offset), "-" if p.crc32c is None else f"{p.crc32c:08x}"]
-            for p in tensor.pieces
+            for p in pieces
         ]
-        if [piece.shape for piece in tensor.pieces] == [tensor.shape]:
+        if [piece.shape for piece in pieces] == [item.record.shape]:
             yield cells + places[0] + variable
             continue
         yield [*cells, "", "", "", *variable]
-        for piece, place in zip(tensor.pieces, places, strict=True):
+        for piece, place in zip(pieces, places, strict=True):
             extent = ", ".join(f"{start}:{start + length}" for start, length in piece.extent)
             size = size_text(piece.size)
             yield [f"  [{extent}]", "", shape_text(piece.shape), size, *place, *[""] * named]
 
 
-def _tree(rows: list[Row]) -> Iterator[list[str]]:
-    def parts(row: Row) -> list[str]:
-        name: str = row["name"].removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")
-        return name.split("/", 31)
-
-    sizes: dict[tuple[str, ...], int] = defaultdict(int)
-    for row in rows:
-        path = parts(row)
-        for depth in range(1, len(path)):
-            sizes[tuple(path[:depth])] += row["nbytes"]
-    for row in sorted(rows, key=parts):
-        path = parts(row)
-        for depth in range(1, len(path)):
-            if (size := sizes.pop(tuple(path[:depth]), None)) is not None:
-                yield ["  " * (depth - 1) + path[depth - 1] + "/", "", "", size_text(size), ""]
-        yield [*_cells("  " * (len(path) - 1) + path[-1], row), row["variable_name"] or ""]
+def _tree(lines: Iterable[Line[Item]], indent: int = 0) -> Iterator[list[str]]:
+    for level, label, repeats, group in lines:
+        name, item = "  " * (indent + level) + label, group.leaf
+        size = f"{repeats:,} x " * (repeats > 1) + size_text(group.nbytes)
+        if item:
+            yield [name, *item.cells[:2], size, item.variable_name or ""]
+        else:
+            yield [f"{name}/", "", counted(group.tensors, "tensor"), size, scope_of(group)]
 
 
 @click.command()
-@click.argument("path")
+@path_argument("path")
 @choice_options
 @json_option
 @storage_option
 def info(path: str, as_json: bool, **options: Any) -> int:
     """Summarise a checkpoint or a model."""
-    from bundle.graph.operations import outline
-
-    status = 0
     try:
         checkpoint = bundle.open(path, **options)
     except bundle.CheckpointNotFoundError as error:
@@ -183,44 +150,53 @@ def info(path: str, as_json: bool, **options: Any) -> int:
         complain(f"note: {error}")
         checkpoint = bundle.open(path, **{**options, "constants": True})
     with checkpoint:
-        rows = [row for _, row in _rows(checkpoint)]
-        by_type = defaultdict(list)
-        for row in rows:
-            by_type[row["dtype"]].append(row)
-        try:
-            model, outlines, config = None, [], None
-            model = checkpoint.saved_model
-            outlines = [outline(meta.graph_def) for meta in model_of(checkpoint).meta_graphs]
-            config = model_of(checkpoint).architecture
-        except DAMAGE as error:
-            complain(str(error))
-            status = 1
-        layers = list(architecture.layers(config)) if config else []
-        _say_notes(checkpoint)
-        others = others_beside(checkpoint)
-    totals, types = _totals(rows), {name: _sum(by_type[name]) for name in sorted(by_type)}
-    facts = {
-        "prefix": checkpoint.prefix,
-        "format": checkpoint.format,
-        "shards": checkpoint.num_shards,
+        summary = _summarise(checkpoint)
+        facts = {"prefix": summary.prefix, "format": summary.format, "shards": summary.shards}
+        if as_json:
+            say_json({**facts, **_as_json(summary.totals), **_model_json(summary)})
+        else:
+            _say_info(summary, facts)
+    for problem in summary.problems:
+        complain(str(problem))
+    return int(bool(summary.problems))
+
+
+def _model_json(summary: Summary) -> dict[str, Any]:
+    return {
+        "types": _as_json(summary.types),
+        "other_checkpoints": summary.others,
+        "saved_model": summary.saved_model and asdict(summary.saved_model),
+        "graphs": [asdict(outline) for outline, _ in summary.graphs],
+        "layers": [layer._asdict() for layer in summary.layers],
     }
-    if as_json:
-        rest = {"other_checkpoints": others, "saved_model": model and asdict(model)}
-        graphs = {"graphs": list(map(asdict, outlines)), "layers": [x._asdict() for x in layers]}
-        say_json({**facts, **totals, "types": types, **rest, **graphs})
-        return status
-    lines = [(name, str(value)) for name, value in facts.items()] + _total_lines(totals)
-    lines += [(f"  {name}", _sum_text(total)) for name, total in types.items()]
-    lines += [("other checkpoints", some(others, 20))] if others else []
-    say_table(lines)
-    for number, graph_outline in enumerate(outlines):
-        graph = model.meta_graphs[number] if model else None
+
+
+def _say_info(summary: Summary, facts: dict[str, Any]) -> None:
+    rows = facts | summary.telling_totals
+    rows |= {f"  {name}": total for name, total in summary.types.items()}
+    if summary.others:
+        rows["other checkpoints"] = some(sorted(summary.others, key=natural), 20)
+    say_table((name, str(value)) for name, value in rows.items())
+    if lines := _outline_of(summary.objects):
+        say("", "objects")
+        say_table(_tree(lines[:_OUTLINE_LINES], indent=1), right=[3])
+        if len(lines) > _OUTLINE_LINES:
+            say(f"  and {len(lines) - _OUTLINE_LINES:,} more, which `ls --fold` shows")
+    for outline, graph in summary.graphs:
         say("", *(_graph_lines(graph) if graph else ["graph"]))
-        say(*_outline_lines(graph_outline, with_ends=not (graph and graph.signatures)))
-    if layers:
+        say(*_outline_lines(outline, with_ends=not (graph and graph.signatures)))
+    if summary.layers:
         say("", "layers")
-        say_table(["  " * (layer.depth + 1) + layer.name, layer.class_name] for layer in layers)
-    return status
+        say_table(["  " * (x.depth + 1) + x.name, x.class_name] for x in summary.layers)
+
+
+def _outline_of(objects: Group[Item]) -> list[Line[Item]]:
+    """As many levels as fit on a screen."""
+    lines = list(objects.lines(_OUTLINE_DEPTH, fold=True))
+    for depth in range(_OUTLINE_DEPTH - 1, 0, -1):
+        if len(lines) > _OUTLINE_LINES:
+            lines = [line for line in lines if line.level < depth]
+    return lines
 
 
 def _graph_lines(graph: Any) -> Iterator[str]:
@@ -230,9 +206,7 @@ def _graph_lines(graph: Any) -> Iterator[str]:
         yield f"  signature {name}"
         for side, specs in ("input ", signature.inputs), ("output", signature.outputs):
             for key, spec in specs.items():
-                what = spec.type_spec or f"{spec.dtype_name} {shape_text(spec.shape)}"
-                encoding = "" if spec.encoding == "dense" else f"{spec.encoding} "
-                yield f"    {side} {key}: {encoding}{what} ({', '.join(spec.tensor_names)})"
+                yield f"    {side} {key}: {spec_text(spec)} ({', '.join(spec.tensor_names)})"
     for asset in graph.assets:
         yield f"  asset {asset.filename}{'' if asset.path else ' (leads out of the folder)'}"
     for saveable in graph.saveables:
@@ -241,8 +215,7 @@ def _graph_lines(graph: Any) -> Iterator[str]:
 
 def _outline_lines(outline: Any, with_ends: bool) -> Iterator[str]:
     if with_ends:
-        for name, spec in outline.inputs.items():
-            yield f"  input  {name}: {spec.dtype_name} {shape_text(spec.shape)}"
+        yield from (f"  input  {name}: {spec_text(s)}" for name, s in outline.inputs.items())
         yield from (f"  output {name} ({op})" for name, op in outline.outputs.items())
     yield "  ops: " + ", ".join(f"{op} {count:,}" for op, count in outline.ops.items())
     if outline.ops_that_touch_files:

@@ -10,12 +10,14 @@ from typing import NoReturn
 import click
 
 import bundle
-from bundle.cli import checking, listing, producing, values
+from bundle.cli import checking, listing, producing, values, viewing
 from bundle.cli.terminal import complain
 from bundle.errors import DAMAGE, BundleError
 
 # What a shell reports for a program that SIGINT or SIGPIPE has ended.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
+# A shell sets this variable to ask for completions.
+_COMPLETE = "_TENSORBUNDLE_COMPLETE"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -30,8 +32,11 @@ def cli() -> None:
 
 for command in (
     *(listing.ls, listing.info, values.show, values.stats, checking.verify, checking.diff),
+    *(viewing.history, viewing.report),
     *(producing.convert, producing.average, producing.merge),
 ):
+    # Given outright, a summary is wrapped in the list of commands. Otherwise it is cut off.
+    command.short_help = (command.help or "").partition("\n")[0]
     cli.add_command(command)
 
 
@@ -67,4 +72,8 @@ def main() -> NoReturn:
     """Run the command line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if instruction := os.environ.get(_COMPLETE):
+        from click.shell_completion import shell_complete
+
+        sys.exit(shell_complete(cli, {}, "tensorbundle", _COMPLETE, instruction))
     sys.exit(run(sys.argv[1:]))

@@ -2,11 +2,15 @@
 
 import json
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
+import bundle
+
+PATH = click.Path(readable=False)
 _JSON = re.compile(r'true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?|[{\["].*', re.DOTALL)
 # These are text whatever they look like.
 _TEXT = re.compile(r"key|secret|password|user|project")
@@ -24,6 +28,25 @@ def _parse_options(context: click.Context, _: click.Parameter, texts: Sequence[s
         except ValueError as error:
             raise click.BadParameter(f"the value of {key} is not JSON: {error}") from None
     return options
+
+
+def path_argument(name: str, **settings: Any) -> Callable[..., Any]:
+    """An argument that the shell completes with the names of files."""
+    return click.argument(name, type=PATH, **settings)
+
+
+def tensor_names(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+    """Complete the name of a tensor, unless that would need a request to a server."""
+    path = context.params.get("path") or ""
+    if "://" in path:
+        return []
+    chosen = {name: context.params.get(name, False) for name in ("constants", "weights")}
+    try:
+        with bundle.open(path, **chosen) as checkpoint:
+            # The shell would put a name on the command line as it is, without quotes.
+            return [n for n in checkpoint if n.startswith(start) and shlex.quote(n) == n]
+    except (bundle.BundleError, OSError, ValueError, ImportError):
+        return []
 
 
 def format_option(*more: str) -> Callable[..., Any]:
@@ -47,6 +70,7 @@ _CHOICE_OPTIONS = [
     click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these out. Repeatable."),
     click.option("--strip-optimizer", is_flag=True, help="Leave out what only training needs."),
 ]
+globs_argument = click.argument("globs", nargs=-1, shell_complete=tensor_names)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 storage_option = click.option(
     "--storage-option",

@@ -9,21 +9,24 @@ import click
 
 import bundle
 from bundle.cli.options import (
+    PATH,
     choice_options,
     force_option,
     format_option,
     json_option,
+    path_argument,
     shard_option,
     state_option,
     storage_option,
     threads_option,
 )
-from bundle.cli.terminal import complain, counted, progress_bar, say, say_json, say_table, size_text
+from bundle.cli.terminal import complain, progress_bar, say, say_json, say_table
+from bundle.reading.display import counted, size_text
 
 
 @click.command()
-@click.argument("source")
-@click.argument("destination")
+@path_argument("source")
+@path_argument("destination")
 @format_option("saved_model")
 @choice_options
 @click.option(
@@ -114,9 +117,13 @@ def _sources_and_destination(paths: tuple[str, ...], output: str | None) -> tupl
     return list(paths[:-1]), paths[-1]
 
 
-_paths_argument = click.argument("paths", metavar="SOURCE... DESTINATION", nargs=-1, required=True)
+_paths_argument = path_argument("paths", metavar="SOURCE... DESTINATION", nargs=-1, required=True)
 _output_option = click.option(
-    "--output", "-o", metavar="DESTINATION", help="The destination; then every path is a source."
+    "--output",
+    "-o",
+    type=PATH,
+    metavar="DESTINATION",
+    help="The destination; then every path is a source.",
 )
 
 
@@ -130,7 +137,10 @@ _output_option = click.option(
 @threads_option
 @storage_option
 def average(paths: tuple[str, ...], output: str | None, force: bool, **options: Any) -> None:
-    """Write the mean of checkpoints. What is not floating-point comes from the last source."""
+    """Write the mean of checkpoints.
+
+    What is not floating-point comes from the last source.
+    """
     sources, destination = _sources_and_destination(paths, output)
     with progress_bar("averaging") as progress:
         used = bundle.average(sources, destination, overwrite=force, progress=progress, **options)

@@ -6,20 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from bundle.reading.display import printable
 from bundle.work import Progress
 
-
-def printable(text: str) -> str:
-    """Text with control characters, and bytes that were not UTF-8, spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else _escape(c) for c in text)
-
-
-def _escape(character: str) -> str:
-    if "\udc80" <= character <= "\udcff":
-        return f"\\x{ord(character) - 0xDC00:02x}"
-    return character.encode("unicode_escape").decode()
+# A longer cell pushes the rest of its own row aside, and does not widen the whole table.
+_WIDEST_COLUMN = 200
 
 
 def say(*lines: str) -> None:
@@ -41,32 +32,16 @@ def say_json(value: Any) -> None:
 def say_table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
     """Print aligned columns. Those numbered in `right` are aligned to the right."""
     table = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= _WIDEST_COLUMN), default=0)
+        for column in zip(*table, strict=True)
+    ]
     layout = "  ".join(f"{{:{'>' if i in right else '<'}{w}}}" for i, w in enumerate(widths))
     say(*(layout.format(*row).rstrip() for row in table))
 
 
-def size_text(size: float) -> str:
-    """Bytes, in powers of 1000."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if size < 999.95 or unit == "TB":
-            break
-        size /= 1000
-    return f"{size:,.0f} B" if unit == "B" else f"{size:,.1f} {unit}"
-
-
-def shape_text(shape: Sequence[int | None] | None) -> str:
-    """A shape, with `?` for what is unknown."""
-    return "?" if shape is None else str(list(shape)).replace("None", "?")
-
-
-def counted(count: int, noun: str) -> str:
-    """A number and its noun."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 @contextmanager
-def progress_bar(label: str) -> Iterator[Progress | None]:
+def progress_bar(label: str, of_bytes: bool = True) -> Iterator[Progress | None]:
     """A callback that draws a bar on standard error, if that is a terminal."""
     if not sys.stderr.isatty():
         yield None
@@ -77,8 +52,7 @@ def progress_bar(label: str) -> Iterator[Progress | None]:
     with rich.Progress(
         rich.TextColumn("{task.description}", markup=False),
         rich.BarColumn(),
-        rich.DownloadColumn(),
-        rich.TransferSpeedColumn(),
+        *([rich.DownloadColumn(), rich.TransferSpeedColumn()] if of_bytes else []),
         rich.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,

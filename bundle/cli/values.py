@@ -9,15 +9,25 @@ from typing import Any
 import click
 
 import bundle
-from bundle.cli.options import choice_options, json_option, storage_option, threads_option
-from bundle.cli.terminal import printable, progress_bar, say, say_json, say_table, shape_text
+from bundle.cli.options import (
+    choice_options,
+    globs_argument,
+    json_option,
+    path_argument,
+    storage_option,
+    tensor_names,
+    threads_option,
+)
+from bundle.cli.terminal import progress_bar, say, say_json, say_table
 from bundle.errors import some
-from bundle.graph.paths import ATTRIBUTES, VARIABLE
-from bundle.reading.checkpoint import Checkpoint, Tensor, model_of
+from bundle.formats.filenames import natural
+from bundle.graph.objects import Node, ObjectGraph
+from bundle.graph.paths import ATTRIBUTES, GRAPH_KEY, VARIABLE
+from bundle.reading.checkpoint import Checkpoint, Tensor, view_of
+from bundle.reading.display import histogram_text, number_text, printable, shape_text
 
 _EDGE = 3
 _READ_WHOLE = 64 << 20
-_BARS = " ▁▂▃▄▅▆▇█"
 
 
 def _parse_index(text: str) -> tuple[Any, ...]:
@@ -51,13 +61,39 @@ def _called(checkpoint: Checkpoint, name: str) -> list[Tensor]:
     """The tensors that `ls` prints under a name: a key, a variable, a path or a weight's name."""
     if name in checkpoint:
         return [checkpoint[name]]
-    weight_names = model_of(checkpoint).weight_names
+    weight_names = view_of(checkpoint).model.weight_names
 
     def names(tensor: Tensor) -> Iterator[str | None]:
         yield from (tensor.name, tensor.name.removesuffix(ATTRIBUTES + VARIABLE))
         yield from (tensor.variable_name, tensor.object_path, weight_names.get(tensor.name))
 
     return [t for t in checkpoint.values() if name in (printable(n) for n in names(t) if n)]
+
+
+def _objects(graph: ObjectGraph, everything: bool) -> Iterator[tuple[str, str]]:
+    """Each object once, under its first route. Only `everything` has those that saved nothing."""
+    shown: set[Node] = set()
+    for saver in graph.nodes:
+        node: Node | None = saver if everything or saver.attributes or saver.slots else None
+        while node and node not in shown:
+            shown.add(node)
+            node = node._parent and node._parent[0]
+
+    def saved(node: Node) -> str:
+        return ", ".join(a.variable_name or a.name for a in node.attributes)
+
+    yield "OBJECT", "SAVED"
+    pending: list[tuple[str, Node | None, str, Node]] = [("", None, "(root)", graph.root)]
+    while pending:
+        indent, parent, name, node = pending.pop()
+        if parent and node._parent != (parent, name):
+            yield from [(indent + name, f"-> {node.path or '(root)'}")] * everything
+        elif node in shown:
+            yield indent + name, saved(node)
+            for slot in node.slots:
+                yield f"{indent}  slot {slot.name} of {slot.variable.path}", saved(slot.node)
+            for edge in sorted(node.children, key=natural, reverse=True):
+                pending.append((indent + "  ", node, edge, node[edge]))
 
 
 def _plain(value: Any) -> Any:
@@ -72,20 +108,27 @@ def _plain(value: Any) -> Any:
 
 # Unknown options pass, so that an index may start with a minus.
 @click.command(context_settings={"ignore_unknown_options": True})
-@click.argument("path")
-@click.argument("name")
+@path_argument("path")
+@click.argument("name", shell_complete=tensor_names)
 @click.argument("index", required=False)
-@click.option("--all", "everything", is_flag=True, help="Print every value, however many.")
+@click.option("--all", "everything", is_flag=True, help="Print every value, or every object.")
 @choice_options
 @json_option
 @storage_option
 def show(
     path: str, name: str, index: str | None, everything: bool, as_json: bool, **options: Any
 ) -> None:
-    """Print a tensor, or the part at a numpy INDEX such as 0:2,-1. NAME[INDEX] works too."""
+    """Print a tensor, or a part of it.
+
+    INDEX is as in numpy, such as 0:2,-1. NAME[INDEX] works too.
+    """
     import numpy as np
 
     with bundle.open(path, **options) as checkpoint:
+        is_graph = name == GRAPH_KEY and index is None and not as_json
+        if is_graph and (graph := checkpoint.object_graph):
+            say_table(_objects(graph, everything))
+            return
         attached = re.fullmatch(r"(.+)(\[.*\])", name)
         if attached and index is None and not _called(checkpoint, name):
             name, index = attached.groups()
@@ -111,8 +154,8 @@ def show(
 
 
 @click.command()
-@click.argument("path")
-@click.argument("globs", nargs=-1)
+@path_argument("path")
+@globs_argument
 @choice_options
 @json_option
 @threads_option
@@ -120,7 +163,10 @@ def show(
 def stats(
     path: str, globs: tuple[str, ...], include: tuple[str, ...], as_json: bool, **options: Any
 ) -> None:
-    """Summarise the values of each numeric tensor, or of those whose key matches GLOBS."""
+    """Summarise the values of each numeric tensor.
+
+    GLOBS choose the tensors by name.
+    """
     globs += include
     with progress_bar(path) as progress:
         found = bundle.stats(path, include=globs, progress=progress, **options)
@@ -130,10 +176,9 @@ def stats(
         say_json({"tensors": [{"name": name, **asdict(s)} for name, s in found.items()]})
         return
     rows = [["NAME", "MIN", "MAX", "MEAN", "STD", "NAN", "INF", "ZERO", "HISTOGRAM", ""]]
-    for name, s in found.items():
-        numbers = ("-" if x is None else f"{x:.4g}" for x in (s.min, s.max, s.mean, s.std))
+    for name in sorted(found, key=natural):
+        s = found[name]
+        numbers, bars = map(number_text, (s.min, s.max, s.mean, s.std)), histogram_text(s.histogram)
         counts = (f"{count:,}" for count in (s.nan, s.inf, s.zero))
-        # Rounded up, so that a single outlier shows.
-        bars = "".join(_BARS[-(-8 * count // max(s.histogram))] for count in s.histogram)
         rows.append([name, *numbers, *counts, bars, "<- not finite" if s.nan or s.inf else ""])
     say_table(rows, right=range(1, 8))

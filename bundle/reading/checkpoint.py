@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
-from bundle.errors import warn
-from bundle.finding.recognising import checkpoints_in
+from bundle.errors import BundleError, warn
 from bundle.globs import Globs
-from bundle.reading.model import Model
+from bundle.reading.display import Shown, size_text
 from bundle.reading.opening import Opener
+from bundle.reading.summary import Summary, Total
 from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.tensor.records import Record
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from bundle.graph.objects import ObjectGraph
     from bundle.graph.saved_model import SavedModel
     from bundle.tensor.frameworks import Framework
+
+# How many tensors a `repr` looks at, so that it is quick however many there are.
+_GLANCE = 10_000
 
 
 class Piece(NamedTuple):
@@ -50,7 +53,7 @@ class Piece(NamedTuple):
         return tuple(length for _, length in self.extent)
 
 
-class Tensor(StoredTensor):
+class Tensor(Shown, StoredTensor):
     """A stored tensor. Its attributes are free; indexing, `read` and `np.asarray` read values.
 
     An index may start with the ids of rows, or with a mask for them.
@@ -99,7 +102,7 @@ class Tensor(StoredTensor):
     @property
     def pieces(self) -> tuple[Piece, ...]:
         """Its stored parts: one, or one for each slice."""
-        return tuple(Piece(entry.extent, *entry[:4]) for entry in self._record.entries)
+        return pieces_of(self._record)
 
     @property
     def object_path(self) -> str | None:
@@ -171,14 +174,21 @@ class Tensor(StoredTensor):
     def __bool__(self) -> bool:
         return True
 
-    def __repr__(self) -> str:
-        return f"<Tensor {self.name!r} {self.dtype_name} {list(self.shape)}>"
+    def _headline(self) -> str:
+        return f"{self.name!r} {self.dtype_name} {list(self.shape)}"
+
+    def _table(self) -> tuple[Sequence[str], Iterable[Sequence[str]]]:
+        rows = (
+            [str(list(p.start)), str(list(p.shape)), size_text(p.size), str(p.shard_id)]
+            for p in self.pieces
+        )
+        return ("Piece at", "Shape", "Size", "Shard"), rows
 
     def _stream(self) -> Stream:
         return self._view.reader.stream(self._record)
 
 
-class Checkpoint(Mapping[str, Tensor], StoredTensors):
+class Checkpoint(Shown, Mapping[str, Tensor], StoredTensors):
     """An open checkpoint: a read-only mapping from names to tensors, which threads may share.
 
     It can be pickled, as its tensors can. The copy opens the same version again.
@@ -252,8 +262,24 @@ class Checkpoint(Mapping[str, Tensor], StoredTensors):
     # A checkpoint equals only itself. To compare values, there is `diff`.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __repr__(self) -> str:
-        return f"<Checkpoint {self.prefix!r} ({self.format})>"
+    def _glance(self) -> Summary | None:
+        try:
+            return Summary.of_first(self._view, _GLANCE + 1)
+        except (BundleError, OSError, ValueError):  # It is damaged, out of reach or closed.
+            return None
+
+    def _headline(self) -> str:
+        what, summary = f"{self.prefix!r} ({self.format})", self._glance()
+        if summary and len(summary.items) > _GLANCE:
+            return f"{what}: more than {_GLANCE:,} tensors"
+        return f"{what}: {Total.of(summary.items)}" if summary else what
+
+    def _table(self) -> tuple[Sequence[str], Iterable[Sequence[str]]]:
+        items = summary.in_natural_order if (summary := self._glance()) else []
+        return ("Name", "Type", "Shape", "Size"), ([item.name, *item.cells] for item in items)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
 
     def _tensors(self) -> Iterator[Tensor]:
         return (Tensor(self._view, record) for record in self._view.scan())
@@ -374,22 +400,11 @@ def load_from(
     return {view.name_of(key): frameworks.convert(key, a, framework) for key, a in arrays.items()}
 
 
-def model_of(checkpoint: Checkpoint) -> Model:
-    """The graphs of an open checkpoint."""
-    return checkpoint._view.model
+def view_of(checkpoint: Checkpoint) -> View:
+    """What is behind an open checkpoint."""
+    return checkpoint._view
 
 
-def kind_of(tensor: Tensor) -> str:
-    """What a tensor is to its model."""
-    return tensor._view.model.kind_of(tensor._record)
-
-
-def others_beside(checkpoint: Checkpoint) -> list[str]:
-    """The names of the other checkpoints in the same folder, as far as it can be listed."""
-    location = checkpoint._reader.location
-    try:
-        return [
-            found.stem for found in checkpoints_in(location.folder) if found.stem != location.stem
-        ]
-    except PermissionError:
-        return []
+def pieces_of(record: Record) -> tuple[Piece, ...]:
+    """The stored parts of a tensor."""
+    return tuple(Piece(entry.extent, *entry[:4]) for entry in record.entries)

@@ -1,7 +1,8 @@
 """The steps of one conversion: choosing, planning and writing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from bundle.formats.damage import Damage
 from bundle.globs import Matcher
 from bundle.graph import editing
 from bundle.graph.paths import GRAPH_KEY
+from bundle.reading.display import Shown, counted, size_text
 from bundle.reading.view import View
 from bundle.tensor.records import Record, Spec
 from bundle.tensor.stream import Stream
@@ -27,8 +29,8 @@ from bundle.writing.values import as_stream
 Transform = Callable[[str, Any], Any]
 
 
-@dataclass
-class Conversion:
+@dataclass(repr=False)
+class Conversion(Shown):
     """What `convert` did, or would do."""
 
     format: str
@@ -46,6 +48,23 @@ class Conversion:
     nbytes: int = 0
     underflows: dict[str, int] = field(default_factory=dict)
     """How many values became zero in the new type, by the tensor's key."""
+
+    def _headline(self) -> str:
+        counts = {"dropped": len(self.dropped), "lost": sum(len(p.tensors) for p in self.lost)}
+        counts |= {"with overflows": len(self.overflows), "with underflows": len(self.underflows)}
+        parts = [counted(len(self.names), "tensor"), size_text(self.nbytes)]
+        parts += [f"{count:,} {what}" for what, count in counts.items() if count]
+        parts += [counted(len(self.notes), "note")] if self.notes else []
+        return f"to {self.format}: {', '.join(parts)}"
+
+    def _table(self) -> tuple[Sequence[str], Iterable[Sequence[str]]]:
+        rows = chain(
+            (("note", "", note) for note in self.notes),
+            (("lost", name, problem.kind) for problem in self.lost for name in problem.tensors),
+            (("write", key, name) for key, name in self.names.items()),
+            (("drop", key, "") for key in self.dropped),
+        )
+        return ("", "Tensor", ""), rows
 
 
 class Changes(NamedTuple):

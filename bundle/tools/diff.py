@@ -1,19 +1,24 @@
 """Comparing two checkpoints by their values, however each is stored."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
-from math import prod
-from typing import NamedTuple
+from math import inf, isnan, prod
+from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
+from bundle.formats.filenames import natural
 from bundle.globs import Globs
 from bundle.graph.paths import GRAPH_KEY
+from bundle.reading.display import Shown, counted, shape_text
 from bundle.reading.opening import Opener
 from bundle.reading.view import Choice
 from bundle.storage.paths import PathLike, StorageOptions
-from bundle.tensor.stream import Stream
+from bundle.tensor.stream import Scratch, Stream
 from bundle.tensor.sweep import Sweeper
 from bundle.tools import distances
+from bundle.tools.norms import joined, norm
 from bundle.work import Meter, Progress
 
 
@@ -26,8 +31,8 @@ class Change(NamedTuple):
     max_rel: float | None
 
 
-@dataclass
-class Diff:
+@dataclass(repr=False)
+class Diff(Shown):
     """What differs from `a` to `b`. Like a list of differences, it is true if there are any."""
 
     added: list[str] = field(default_factory=list)
@@ -37,6 +42,8 @@ class Diff:
     changed: dict[str, Change] = field(default_factory=dict)
     """A retyped tensor is here too, if its values differ."""
     num_compared: int = 0
+    norm_changes: dict[str, float] = field(default_factory=dict)
+    """For each changed numeric tensor, `norm(b) / norm(a) - 1`, to about seven decimal places."""
 
     @property
     def equal(self) -> bool:
@@ -45,6 +52,42 @@ class Diff:
 
     def __bool__(self) -> bool:
         return not self.equal
+
+    def _headline(self) -> str:
+        kinds = "added", "removed", "reshaped", "retyped", "changed"
+        parts = [f"{len(getattr(self, kind)):,} {kind}" for kind in kinds if getattr(self, kind)]
+        return f"of {counted(self.num_compared, 'tensor')}: {', '.join(parts) or 'equal'}"
+
+    def _table(self) -> tuple[Sequence[str], Iterable[Sequence[str]]]:
+        return ("", "Tensor", "How"), rows_of(self)
+
+
+def rows_of(found: Diff, order: str = "name") -> Iterator[tuple[str, str, str]]:
+    """A line for each difference. The changes go by `"name"`, `"norm"` or `"difference"`."""
+    yield from (("added", name, "") for name in sorted(found.added, key=natural))
+    yield from (("removed", name, "") for name in sorted(found.removed, key=natural))
+    for name in sorted(found.reshaped, key=natural):
+        yield "reshaped", name, " -> ".join(map(shape_text, found.reshaped[name]))
+    for name in sorted(found.retyped, key=natural):
+        yield "retyped", name, " -> ".join(found.retyped[name])
+    for name in changed_in_order(found, order):
+        change = found.changed[name]
+        detail = f"{change.differing:,} of {counted(change.size, 'value')}"
+        if change.max_abs is not None:
+            detail += f", largest difference {change.max_abs:.4g} (relative {change.max_rel:.4g})"
+            detail += f", norm {round(100 * found.norm_changes[name], 4) + 0:+.4g}%"
+        yield "changed", name, detail
+
+
+def changed_in_order(found: Diff, order: str) -> list[str]:
+    """The changed tensors by name, or with the largest change of one kind first."""
+
+    def size(name: str) -> float:
+        change = found.norm_changes.get(name) if order == "norm" else found.changed[name].max_abs
+        return -1 if change is None else inf if isnan(change) else abs(change)
+
+    names = sorted(found.changed, key=natural)
+    return names if order == "name" else sorted(names, key=size, reverse=True)
 
 
 def diff(
@@ -100,7 +143,9 @@ def diff(
         news = second.reader.streams(new[name] for name in names)
         for name, (_, before), (_, after) in zip(names, olds, news, strict=True):
             if before.type.width:
-                change = _compare_numbers(before, after, rtol, atol, sweeper, meter)
+                change, growth = _compare_numbers(before, after, rtol, atol, sweeper, meter)
+                if change.differing:
+                    result.norm_changes[name] = growth
             else:
                 change = _compare_objects(before, after, meter)
             if change.differing:
@@ -119,9 +164,16 @@ def _compare_objects(a: Stream, b: Stream, meter: Meter) -> Change:
 
 def _compare_numbers(
     a: Stream, b: Stream, rtol: float, atol: float, sweeper: Sweeper, meter: Meter
-) -> Change:
-    steps = [distances.NONE]
-    compare = partial(distances.between, a.type, b.type, rtol, atol)
+) -> tuple[Change, float]:
+    """How the values differ, and by what share the norm has grown."""
+
+    def compare(scratch: Scratch, x: NDArray[Any], y: NDArray[Any]) -> tuple[Any, ...]:
+        norms = norm(a.type, scratch, x), norm(b.type, scratch, y)
+        return *distances.between(a.type, b.type, rtol, atol, scratch, x, y), *norms
+
+    steps: list[tuple[Any, ...]] = [(*distances.NONE, 0.0, 0.0)]
     sweeper.sweep([a, b], compare, steps.append, meter)
-    differing, max_abs, max_rel = zip(*steps, strict=True)
-    return Change(sum(differing), prod(a.shape), max(max_abs), max(max_rel))
+    differing, max_abs, max_rel, *norms = zip(*steps, strict=True)
+    before, after = map(joined, norms)
+    growth = after / before - 1 if before else after * inf
+    return Change(sum(differing), prod(a.shape), max(max_abs), max(max_rel)), growth

@@ -1,5 +1,6 @@
 """Summaries of each tensor's values, to spot a layer that has diverged."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import frexp, ldexp, sqrt
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from bundle.dtypes import DataType
 from bundle.globs import Globs
+from bundle.reading.display import Shown, histogram_text, number_text
 from bundle.reading.opening import Opener
 from bundle.reading.view import Choice
 from bundle.storage.paths import PathLike, StorageOptions
@@ -18,10 +20,11 @@ from bundle.tensor.sweep import Sweeper
 from bundle.work import Meter, Progress
 
 _BINS = 16
+_WORTH_PAIRING = 1 << 14
 
 
-@dataclass
-class Stats:
+@dataclass(repr=False)
+class Stats(Shown):
     """One numeric tensor. Complex values count by their magnitude.
 
     `min`, `max`, `mean`, `std` and `histogram` are of the finite values, and None or empty if
@@ -38,6 +41,16 @@ class Stats:
     mean: float | None = None
     std: float | None = None
     histogram: tuple[int, ...] = ()
+
+    def _headline(self) -> str:
+        low, high, mean, std = map(number_text, (self.min, self.max, self.mean, self.std))
+        counts = f"{self.nan:,} NaN, {self.inf:,} infinite, {self.zero:,} zero"
+        spread = f"from {low} to {high}, mean {mean}, std {std}"
+        return f"{self.dtype_name} {list(self.shape)}: {spread}, {counts}"
+
+    def _table(self) -> tuple[Sequence[str], Iterable[Sequence[str]]]:
+        row = number_text(self.min), histogram_text(self.histogram), number_text(self.max)
+        return ("Min", "Histogram", "Max"), [row] if self.histogram else []
 
 
 def stats(
@@ -158,8 +171,19 @@ def _spread_of(
         low, high = limits
         np.subtract(wide, low, out=work)
         work *= _BINS / (high - low or 1)
-        histogram = np.bincount(scratch.cast(work, np.intp), minlength=_BINS + 1)
-        histogram[_BINS - 1] += histogram[_BINS:].sum()  # The greatest value closes the last bin.
+        histogram = _count(scratch.cast(work, np.uint8))
         mean = float(wide.mean())
         wide -= mean
-        return _Spread(size, mean, float(np.einsum("i,i->", wide, wide)), histogram[:_BINS])
+        return _Spread(size, mean, float(np.einsum("i,i->", wide, wide)), histogram)
+
+
+def _count(bins: NDArray[np.uint8]) -> NDArray[Any]:
+    """How many values each bin has. Counting them in pairs takes half the time."""
+    even = len(bins) - len(bins) % 2 if len(bins) >= _WORTH_PAIRING else 0
+    counts = np.bincount(bins[even:], minlength=_BINS + 1)
+    if even:
+        pairs = np.bincount(bins[:even].view(np.uint16), minlength=256 * len(counts))
+        table = pairs.reshape(-1, 256)[:, : len(counts)]
+        counts += table.sum(axis=0) + table.sum(axis=1)
+    counts[_BINS - 1] += counts[_BINS]  # The greatest value closes the last bin.
+    return counts[:_BINS]

@@ -42,7 +42,7 @@ def test_ls_of_an_object_checkpoint(cli):
     assert "weights: 4 tensors, 13 values, 52 B\noptimizer state: 10 tensors" in listing
     assert cli("ls", KERAS, "dense_1/*", "--json")["total"]["tensors"] == 2
     assert words(cli("ls", KERAS, "--tree"))[1:3] == [
-        ["layer_with_weights-0/", "36", "B"],
+        ["layer_with_weights-0/", "2", "tensors", "36", "B", "dense"],
         ["bias", "float32", "[3]", "12", "B", "dense/bias"],
     ]
 

@@ -1,0 +1,87 @@
+"""Tensors as a tree of groups, in which layers that are alike can be shown once."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from bundle.formats.filenames import natural
+from bundle.tensor.records import Record
+
+T = TypeVar("T")
+
+_DEEPEST = 32
+# Keras calls its layers `dense`, `dense_1` and so on, so the separator goes with the number.
+_NUMBER = re.compile(r"[-_.]?[0-9]+")
+
+
+class Group(Generic[T]):
+    """The tensors whose names start alike. A group with a `leaf` is one tensor."""
+
+    def __init__(self, name: str, ending: str, leaf: T | None = None) -> None:
+        self.name, self.leaf = name, leaf
+        self.ending = ending
+        """What separates its name from the names inside it."""
+        self.children: list[Group[T]] = []
+        self.tensors = self.nbytes = 0
+        self.form = 0
+        """The same number for groups that differ only in the numbers in their names."""
+
+    def lines(self, depth: int | None = None, fold: bool = False) -> Iterator[Line[T]]:
+        """The groups inside this one, from the top down, and at most `depth` levels deep."""
+        alike: dict[int, list[int]] = defaultdict(list)
+        for place, child in enumerate(self.children):
+            alike[child.form if fold else place].append(place)
+        for places in alike.values():
+            first = self.children[places[0]]
+            yield Line(0, self._label(places), len(places), first)
+            if depth != 1:
+                inner = first.lines(depth and depth - 1, fold)
+                yield from (line._replace(level=line.level + 1) for line in inner)
+
+    def _label(self, places: list[int]) -> str:
+        names = [self.children[place].name for place in places]
+        if len(places) > 2 and places[-1] - places[0] == len(places) - 1:
+            return f"{names[0]} .. {names[-1]}"
+        return ", ".join(names if len(names) <= 3 else [*names[:2], "..", names[-1]])
+
+
+class Line(NamedTuple, Generic[T]):
+    """A group in an outline, where it stands for `repeats` groups that are alike."""
+
+    level: int
+    label: str
+    repeats: int
+    group: Group[T]
+
+
+def grouped(leaves: Iterable[tuple[Sequence[str], Record, T]], separator: str = "/") -> Group[T]:
+    """The tree of tensors that have these paths."""
+    root = Group[T]("", separator)
+    inner: dict[tuple[int, str], Group[T]] = {}
+    forms: dict[Hashable, int] = {}
+
+    def give_form(group: Group[T], content: Hashable) -> None:
+        group.form = forms.setdefault((_NUMBER.sub("", group.name), content), len(forms))
+
+    for path, record, leaf in leaves:
+        last = min(len(path), _DEEPEST) - 1
+        route = [root]
+        for name in path[:last]:
+            if (id(route[-1]), name) not in inner:
+                inner[id(route[-1]), name] = Group(name, separator)
+                route[-1].children.append(inner[id(route[-1]), name])
+            route.append(inner[id(route[-1]), name])
+        tensor = Group(separator.join(path[last:]), "", leaf)
+        give_form(tensor, (record.type.name, record.shape))
+        route[-1].children.append(tensor)
+        for group in (*route, tensor):
+            group.tensors += 1
+            group.nbytes += record.nbytes
+    # A group was made before those inside it, so backwards they come first.
+    for group in (*reversed(inner.values()), root):
+        group.children.sort(key=lambda child: natural(child.name))
+        give_form(group, tuple(child.form for child in group.children))
+    return root

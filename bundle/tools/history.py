@@ -1,0 +1,197 @@
+"""How each tensor's norm goes through a training run, and where the run went wrong."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf, isfinite, isnan, log, prod
+from typing import Literal, NamedTuple
+
+from bundle.errors import BundleError
+from bundle.finding.recognising import checkpoints_in, other_formats_in
+from bundle.finding.search import locate
+from bundle.formats import filenames
+from bundle.formats.location import Location
+from bundle.globs import Globs
+from bundle.reading.display import Shown, bars, counted, number_text
+from bundle.reading.opening import Opener
+from bundle.reading.view import Choice, View
+from bundle.storage.paths import PathLike, StorageOptions, resolve
+from bundle.tensor.sweep import Sweeper
+from bundle.tools import jumps
+from bundle.tools.norms import joined, norm
+from bundle.tools.verify import Problem
+from bundle.work import Meter, Progress
+
+_LONGEST_SPARKLINE = 60
+
+
+class Event(NamedTuple):
+    """The first time that a tensor jumps, or that it stops being finite."""
+
+    step: int
+    tensor: str
+    kind: Literal["jump", "non-finite"]
+    before: float | None
+    after: float
+
+    def __str__(self) -> str:
+        what = "jumps" if self.kind == "jump" else "stops being finite"
+        change = f"from {number_text(self.before)} " * (self.before is not None)
+        return f"step {self.step}: {self.tensor} {what} (norm {change}to {number_text(self.after)})"
+
+
+@dataclass(repr=False)
+class History(Shown):
+    """What `history` found."""
+
+    steps: list[int] = field(default_factory=list)
+    prefixes: list[str] = field(default_factory=list)
+    norms: dict[str, list[float | None]] = field(default_factory=dict)
+    """Each tensor's norm at each step, or None where that step lacks it."""
+    events: list[Event] = field(default_factory=list)
+    """In the order of their steps. Within a step, the largest jump comes first."""
+    skipped: list[Problem] = field(default_factory=list)
+    """Why checkpoints were left out: they are damaged, or their kind is `no-step`."""
+
+    @property
+    def first(self) -> Event | None:
+        """Where the run began to go wrong, if it did."""
+        return self.events[0] if self.events else None
+
+    def _headline(self) -> str:
+        skipped = f", {len(self.skipped):,} skipped" if self.skipped else ""
+        content = f"{counted(len(self.norms), 'tensor')} in {counted(len(self.steps), 'step')}"
+        return f"of {content}{skipped}: {self.first or 'nothing jumps or stops being finite'}"
+
+    def _table(self) -> tuple[Sequence[str], Iterable[Sequence[str]]]:
+        return ("Name", "First", "Norm", "Last"), rows_of(self)
+
+
+def rows_of(found: History) -> Iterator[list[str]]:
+    """Each tensor's name, first norm, sparkline and last norm."""
+    for name in sorted(found.norms, key=filenames.natural):
+        known = [norm for norm in found.norms[name] if norm is not None]
+        yield [name, number_text(known[0]), _sparkline(found.norms[name]), number_text(known[-1])]
+
+
+def _sparkline(norms: list[float | None]) -> str:
+    """On a logarithmic scale, so that the start of an explosion shows. `!` is not finite."""
+    logs = [log(norm) for norm in norms if norm and isfinite(norm)]
+    low, span = min(logs, default=0), max(logs, default=0) - min(logs, default=0)
+
+    def bar(stretch: list[float | None]) -> str:
+        if not (known := [norm for norm in stretch if norm is not None]):
+            return " "
+        if not all(map(isfinite, known)):
+            return "!"
+        # Less than a doubling does not fill the height, or noise would look like an explosion.
+        height = (log(max(known)) - low) / max(span, log(2)) if max(known) else 0
+        return bars([1 + round(7 * height)])
+
+    width = -(-len(norms) // _LONGEST_SPARKLINE)
+    return "".join(bar(norms[start : start + width]) for start in range(0, len(norms), width))
+
+
+class _Measure(NamedTuple):
+    norm: float
+    size: int
+    is_weight: bool
+
+
+def history(
+    run: PathLike,
+    *,
+    weights: bool = False,
+    include: Globs = (),
+    exclude: Globs = (),
+    strip_optimizer: bool = False,
+    constants: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    storage_options: StorageOptions = None,
+) -> History:
+    """Follow the norm of each floating-point tensor through a folder's checkpoints.
+
+    Weights are watched for jumps, and all tensors for NaN and infinity. A damaged checkpoint is
+    listed in `skipped`. `progress` counts checkpoints.
+    """
+    choice = Choice(include, exclude, strip_optimizer, constants, weights)
+    opener = Opener(storage_options, choice, threads=threads)
+    return follow(checkpoints_of(run, storage_options), opener, progress)
+
+
+def follow(locations: Sequence[Location], opener: Opener, progress: Progress | None) -> History:
+    """The history of checkpoints that are in step order."""
+    result, sweeper = History(), Sweeper(opener.threads)
+    meter, reported = Meter(progress, lambda: len(locations)), set[tuple[str, str]]()
+    for location in locations:
+        step = filenames.step_of(location.stem)
+        try:
+            if step is None and len(locations) > 1:
+                raise BundleError("its name has no step", kind="no-step", file=location.prefix)
+            measures = opener.run(location, partial(_measure, sweeper))
+        except BundleError as error:
+            if len(locations) == 1:
+                raise
+            result.skipped.append(Problem._of(error.at(location.prefix)))
+        else:
+            _add(result, step or 0, location.prefix, measures, reported)
+        meter.advance(1)
+    return result
+
+
+def checkpoints_of(run: PathLike, options: StorageOptions) -> list[Location]:
+    """The checkpoints in a run's folder, in step order; or else the one that the path means."""
+    folder, name = resolve(run, options)
+    found = []
+    if not name or folder.kind(name) == "folder":
+        folder = folder.child(name) if name else folder
+        found = checkpoints_in(folder) or other_formats_in(folder)
+    found.sort(key=lambda at: (filenames.step_of(at.stem) or 0, at.stem))
+    return found if len(found) > 1 else [locate(run, options)]
+
+
+def _measure(sweeper: Sweeper, view: View) -> dict[str, _Measure]:
+    view.reader.hold()
+    records = (record for record in view.scan() if record.type.kind in ("float", "complex"))
+    measures = {}
+    for record, stream in view.reader.streams(records):
+        norms: list[float] = []
+        sweeper.sweep([stream], partial(norm, record.type), norms.append, Meter())
+        is_weight = view.model.kind_of(record) == "weight"
+        measures[view.name_of(record.name)] = _Measure(joined(norms), prod(record.shape), is_weight)
+    return measures
+
+
+def _add(
+    result: History,
+    step: int,
+    prefix: str,
+    measures: dict[str, _Measure],
+    reported: set[tuple[str, str]],
+) -> None:
+    events = []
+    for name, (value, size, is_weight) in measures.items():
+        norms = result.norms.setdefault(name, [None] * len(result.steps))
+        points = zip(result.steps, norms, strict=True)
+        earlier = [(at, norm) for at, norm in points if norm is not None and isfinite(norm)]
+        before = earlier[-1][1] if earlier else None
+        # Infinity from the start is meant, as in a mask or a best loss so far.
+        if isnan(value) or (earlier and not isfinite(value)):
+            events.append(Event(step, name, "non-finite", before, value))
+        elif is_weight and jumps.is_jump(earlier, (step, value), size):
+            events.append(Event(step, name, "jump", before, value))
+    for event in sorted(events, key=_severity, reverse=True):
+        if (event.tensor, event.kind) not in reported:
+            reported.add((event.tensor, event.kind))
+            result.events.append(event)
+    for name, norms in result.norms.items():
+        norms.append(measures[name].norm if name in measures else None)
+    result.steps.append(step)
+    result.prefixes.append(prefix)
+
+
+def _severity(event: Event) -> float:
+    if event.kind == "jump" and event.before and event.after:
+        return abs(log(event.after) - log(event.before))
+    return inf

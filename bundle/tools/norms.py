@@ -1,0 +1,43 @@
+"""The Euclidean norm of a tensor, a step at a time."""
+
+from collections.abc import Sequence
+from math import hypot, inf, isnan, nan, sqrt
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bundle.dtypes import DataType
+from bundle.tensor.stream import Scratch
+from bundle.tools.stats import real_values
+
+# Summing this many squares in float32, and those sums in float64, keeps about seven digits.
+_BLOCK = 1024
+# Below this, squares that were too small for their type may matter to the sum.
+_LEAST_SUM = 1e-24
+
+
+def norm(type: DataType, scratch: Scratch, values: NDArray[Any]) -> float:
+    """The norm of flat values. It is NaN if any of them is, and else infinite if any of them is."""
+    in_use = scratch.in_use
+    with np.errstate(all="ignore"):
+        values = real_values(type, scratch, values)
+        if values.dtype != np.float32:
+            values = scratch.cast(values, np.float64)
+        if _LEAST_SUM < (total := _sum_of_squares(values)) < inf:
+            result = sqrt(total)
+        elif 0 < (result := float(np.abs(values).max())) < inf:
+            result *= sqrt(_sum_of_squares(values.astype(np.float64) / result))
+    scratch.in_use = in_use
+    return result
+
+
+def joined(norms: Sequence[float]) -> float:
+    """The norm of a tensor, from those of its steps."""
+    return nan if any(map(isnan, norms)) else hypot(*norms)
+
+
+def _sum_of_squares(values: NDArray[Any]) -> float:
+    whole = len(values) - len(values) % _BLOCK
+    blocks, rest = values[:whole].reshape(-1, 1, _BLOCK), values[whole:]
+    return float((blocks @ blocks.swapaxes(1, 2)).sum(dtype=np.float64)) + float(rest @ rest)

@@ -1,0 +1,1 @@
+"""One HTML page about a checkpoint or a run, which works offline."""

@@ -1,0 +1,99 @@
+"""Finding where a run went wrong, and nothing in a healthy one."""
+
+import math
+
+import numpy as np
+import pytest
+from support.checkpoints import FIXTURES, flip_tensor, floats, index_of
+from support.runs import explode, train
+
+import bundle
+
+
+@pytest.fixture
+def run(tmp_path):
+    return train(tmp_path, harm=explode)
+
+
+def test_an_explosion_is_named_at_its_first_step(run, cli):
+    found = bundle.history(run)
+    assert found.steps == list(range(0, 2001, 100))
+    assert [event[:3] for event in found.events] == [
+        (1300, "out/kernel", "jump"),
+        (1900, "out/kernel", "non-finite"),
+    ]
+    true_norm = np.linalg.norm(bundle.load(run / "ckpt-700")["hidden/kernel"].astype(float))
+    assert found.norms["hidden/kernel"][7] == pytest.approx(true_norm, 1e-6)
+    printed = cli("history", run, "out/kernel")
+    assert "▇█!!" in printed
+    assert "step 1300: out/kernel jumps" in printed
+    assert cli("history", run, "--json")["first"]["step"] == 1300
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "steps", [range(0, 2001, 100), range(10, 400, 10), (0, 1, 500, 1000), [2**n for n in range(11)]]
+)
+def test_a_healthy_run_names_nothing(tmp_path, steps, seed):
+    assert bundle.history(train(tmp_path, steps, seed)).events == []
+
+
+@pytest.mark.parametrize("steps", [(1200, 1300, 1400), (0, 500, 1000, 1300)])
+def test_few_checkpoints_are_enough(tmp_path, steps):
+    assert bundle.history(train(tmp_path, steps, harm=explode)).first[:2] == (1300, "out/kernel")
+
+
+def test_a_layer_that_is_wiped(tmp_path):
+    def wipe(step, state):
+        return {"hidden/kernel": state["hidden/kernel"] * (step < 800)}
+
+    assert bundle.history(train(tmp_path, harm=wipe)).first[:3] == (800, "hidden/kernel", "jump")
+
+
+def test_damaged_steps_are_reported_and_skipped(run, cli):
+    flip_tensor(run / "ckpt-500", "out/bias")
+    index_of(run / "ckpt-600").write_bytes(b"")
+    index_of(run / "ckpt-700").unlink()
+    bundle.save(run / "best", {"w": 1.0})
+    found = bundle.history(run)
+    assert len(found.skipped) == 4
+    assert {500, 600, 700}.isdisjoint(found.steps)
+    assert found.first.step == 1300
+    assert "step 1300" in cli("history", run, status=1, errors="ckpt-500")
+
+
+def test_tensors_that_come_and_go(tmp_path):
+    for step, names in (1, "a"), (2, "ab"), (10, "b"):
+        bundle.save(tmp_path / f"m-{step}.npz", dict.fromkeys(names, -2.0), format="npz")
+    assert bundle.history(tmp_path).norms == {"a": [2, 2, None], "b": [None, 2, 2]}
+    assert bundle.history(FIXTURES / "training").steps == [2, 3]
+    assert bundle.history(FIXTURES / "saved_model").first is None
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        *(floats(700_001) * np.float32(scale) for scale in (1, 0, 1e-30, 1e30)),
+        *(np.float64([3, 4]) * scale for scale in (1e-200, 1e200)),
+        floats(3000).astype(np.float16),
+        np.complex64([3 + 4j]),
+    ],
+)
+def test_norms_of_any_size(prefix, array):
+    bundle.save(prefix, {"w": array})
+    expected = math.hypot(*np.abs(array).tolist())
+    assert bundle.history(prefix).norms["w"] == [pytest.approx(expected, rel=1e-6, abs=0)]
+
+
+def test_diff_can_put_an_exploding_layer_first(tmp_path, cli):
+    w = floats(100) + 1
+    bundle.save(a := tmp_path / "a", {"calm": w, "wild": w, "text": "a"})
+    bundle.save(
+        b := tmp_path / "b", {"calm": np.float32([1e-9, *w[1:]]), "wild": w * 4, "text": "b"}
+    )
+    found = bundle.diff(a, b)
+    assert found.changed["calm"].max_rel > found.changed["wild"].max_rel
+    assert found.norm_changes["wild"] == pytest.approx(3)
+    lines = cli("diff", a, b, "--sort", "norm", status=1).splitlines()
+    assert [line.split()[1] for line in lines] == ["wild", "calm", "text"]
+    assert lines[0].endswith("norm +300%")
