@@ -24,6 +24,7 @@ from bundle.pb.checkpoint_pb2 import CheckpointState
 from bundle.reading.opening import Opener, retrying
 from bundle.reading.recent import recent_view
 from bundle.reading.view import View
+from bundle.storage import urls
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.tensor import records
 
@@ -140,7 +141,8 @@ def _locate(path: PathLike | bytes, options: StorageOptions) -> Location:
     try:
         folder, name = resolve(os.fsdecode(path), options)
         # As in TensorFlow, a folder's state file comes before all else that the path could mean.
-        if not name or folder.kind(name) == "folder":
+        is_folder = not name or folder.kind(name) == "folder"
+        if is_folder and TrainingFolder(folder.child(name) if name else folder).has_state():
             latest = latest_checkpoint(path, storage_options=options)
             folder, name = resolve(latest, options) if latest else (folder, name)
         return locate_in(folder, name)
@@ -197,12 +199,18 @@ def _training_folder(
         return training, None
 
 
-def _resolved(training: TrainingFolder, recorded: str, state: CheckpointState) -> str | None:
-    """The path that a state file's entry stands for today, if that checkpoint exists."""
+def _resolved(
+    training: TrainingFolder, recorded: str, state: CheckpointState, given: PathLike | bytes
+) -> str | None:
+    """The path that a state file's entry stands for today, if that checkpoint exists.
+
+    It keeps the login and the query of the `given` folder, without which it may mean other files.
+    """
     if found := training.find(recorded, state.all_model_checkpoint_paths):
         last = recorded.replace("\\", "/").rpartition("/")[2]
         # TensorFlow gives a V1 pattern back as it is, also for a single file.
-        return found.folder.join(last) if "?????" in last else found.prefix
+        path = found.folder.join(last) if "?????" in last else found.prefix
+        return path if found.folder.local else urls.with_secrets(path, os.fsdecode(given))
     return training.elsewhere(recorded)
 
 
@@ -214,7 +222,12 @@ def latest_checkpoint(
 ) -> str | None:
     """The prefix that a folder's state file names as its newest, or None."""
     training, state = _training_folder(checkpoint_dir, latest_filename, storage_options)
-    return None if state is None else _resolved(training, state.model_checkpoint_path, state)
+    if state is None:
+        return None
+    latest = _resolved(training, state.model_checkpoint_path, state, checkpoint_dir)
+    if latest is None and training.folder.refusal:
+        raise training.folder.refusal
+    return latest
 
 
 def get_checkpoint_state(
@@ -229,7 +242,8 @@ def get_checkpoint_state(
         return None
 
     def path_of(recorded: str) -> str:
-        return _resolved(training, recorded, state) or os.path.join(training.folder.path, recorded)
+        found = _resolved(training, recorded, state, checkpoint_dir)
+        return found or os.path.join(training.folder.path, recorded)
 
     state.model_checkpoint_path = path_of(state.model_checkpoint_path)
     state.all_model_checkpoint_paths[:] = list(map(path_of, state.all_model_checkpoint_paths))
@@ -242,7 +256,10 @@ def checkpoint_exists(
     """Whether there is a V2 index or a V1 file with this prefix."""
     with suppress(CheckpointNotFoundError):
         folder, name = resolve(os.fsdecode(checkpoint_prefix), storage_options)
-        return at_prefix(folder, name, vouched=True) is not None
+        if at_prefix(folder, name, vouched=True):
+            return True
+        if folder.refusal:
+            raise folder.refusal
     return False
 
 
@@ -256,8 +273,8 @@ def checkpoints_iterator(
 ) -> Iterator[str]:
     """Yield a folder's newest checkpoint each time that it changes.
 
-    After `timeout` seconds without a new one it ends, unless there is a `timeout_fn` and that
-    returns False.
+    Without a `timeout_fn` it ends after `timeout` seconds with no new one. With one it ends when
+    that returns True, and asks it after each checkpoint and each timeout, as TensorFlow does.
     """
     seen = None
     waiting_since = time.monotonic()
@@ -270,6 +287,8 @@ def checkpoints_iterator(
         elif timeout is None or now + _POLL_SECONDS <= waiting_since + timeout:
             time.sleep(_POLL_SECONDS)
             continue
-        elif timeout_fn is None or timeout_fn():
+        elif timeout_fn is None:
+            return
+        if timeout_fn is not None and timeout_fn():
             return
         waiting_since = time.monotonic()

@@ -11,6 +11,7 @@ from support.checkpoints import FIXTURES
 from support.servers import NO_CLOUD, WebServer, serving
 
 from bundle.cli.main import run
+from bundle.storage import backoff
 from bundle.storage.local import LocalFile
 
 settings.register_profile(
@@ -61,6 +62,14 @@ def bytes_read(monkeypatch):
         LocalFile, "read_into", lambda f, at, b: note(f, len(b)) or read_into(f, at, b)
     )
     return sizes
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    """Failed requests are repeated at once, and go to loopback whatever proxy the machine has."""
+    monkeypatch.setattr(backoff, "_FIRST_WAIT", 0.001)
+    monkeypatch.setattr(backoff, "_LONGEST_WAIT", 0.02)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
+from bundle import work
 from bundle.codec import signatures
 from bundle.codec.table import FOOTER_SIZE, MAGIC
 from bundle.errors import CheckpointNotFoundError, some
@@ -24,6 +26,8 @@ _MOST_V1_PROBES = 1000
 # A file shorter than this, unless it is a word, may be all that arrived of a V1 checkpoint.
 _STUMP_SIZE = 16
 _V1_HEAD_SIZE = 64
+_LIKELY_V1 = re.compile(r"ckpt|checkpoint|^model|^variables|^weights", re.IGNORECASE)
+_MOST_UNLIKELY_TO_OPEN = 10
 
 
 def at_prefix(folder: Folder, name: str, *, vouched: bool = False) -> Location | None:
@@ -136,15 +140,51 @@ def checkpoints_in(folder: Folder) -> list[Location]:
         if name.endswith(".index"):
             stem = name.removesuffix(".index")
             found[stem] = Location(folder, stem, "v2", (name,))
+    others = [n for n in files if not (n in found or NEVER_V1.search(n) or known.by_ending(n))]
+    # On a server it takes three requests to see what a file is, and a bucket may hold anything.
+    likely = set(others) if folder.local else _likely_v1(others, files)
+    v1_files = _v1_among(folder, [name for name in others if name in likely])
+    unlikely = [name for name in others if name not in likely]
+    if len(unlikely) <= _MOST_UNLIKELY_TO_OPEN or not (found or v1_files):
+        v1_files += _v1_among(folder, unlikely)
     shards: set[str] = set()
-    for name in files:
-        if name in found or name in shards or NEVER_V1.search(name) or known.by_ending(name):
-            continue
-        if folder.kind(name) and _is_v1(folder, name):
+    for name in sorted(v1_files, key=filenames.natural):
+        if name not in shards:
             location = _v1_set(folder, name)
             found[location.stem] = location
             shards.update(location.files)
     return list(found.values())
+
+
+def _likely_v1(names: list[str], listing: list[str]) -> set[str]:
+    """The names that suggest a V1 checkpoint, with only the first of each set of shards."""
+    present = set(listing)
+    firsts: dict[object, str] = {}
+    for name in names:
+        if shard := filenames.V1_SHARD.fullmatch(name):
+            firsts.setdefault((shard["stem"], shard["count"]), name)
+        elif _LIKELY_V1.search(name) or filenames.meta(name) in present:
+            firsts[name] = name
+    return set(firsts.values())
+
+
+def _v1_among(folder: Folder, names: list[str]) -> list[str]:
+    found = []
+
+    def look(name: str) -> None:
+        try:
+            if _is_v1(folder, name):
+                found.append(name)
+        except (FileNotFoundError, EOFError):
+            pass  # It has gone or changed since it was listed.
+        except PermissionError:
+            # A server's refusal is noted by `kind`, and counts if nothing else is found.
+            folder.kind(name)
+            if not folder.refusal:
+                raise
+
+    work.run((partial(look, name) for name in names), folder.threads or 1)
+    return found
 
 
 def other_formats_in(folder: Folder) -> list[Location]:

@@ -2,16 +2,18 @@
 
 import os
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import closing, suppress
 
 from bundle.codec import signatures
-from bundle.errors import CheckpointNotFoundError, CorruptError
+from bundle.errors import DAMAGE, CheckpointNotFoundError, CorruptError
 from bundle.finding.not_found import nothing_at, nothing_in
 from bundle.finding.recognising import (
     MOST_STEPS,
     at_prefix,
     checkpoints_in,
     head_of,
+    is_safetensors_shard,
     only,
     other_format_at,
     other_formats_in,
@@ -22,9 +24,10 @@ from bundle.finding.training import TrainingFolder
 from bundle.formats import filenames
 from bundle.formats.graph import Graph
 from bundle.formats.location import Location, graph_file_in, model_above
+from bundle.formats.safetensors import INDEX_ENDING, Safetensors
 from bundle.graph import messages
 from bundle.storage.base import Folder, archive_kind
-from bundle.storage.paths import PathLike, StorageOptions, open_archive, resolve
+from bundle.storage.paths import PathLike, StorageOptions, open_archive, resolve, through_archive
 
 
 def locate(path: PathLike, options: StorageOptions = None) -> Location:
@@ -40,12 +43,14 @@ def locate_each(paths: Iterable[PathLike], options: StorageOptions) -> list[Loca
     """
     if isinstance(paths, str | bytes | os.PathLike):
         raise TypeError(f"sources must be a list of paths, not the one path {paths!r}")
+    places = [resolve(path, options) for path in paths]
+    locations = [locate_in(folder, name) for folder, name in places]
+    wholes = dict(_sharded_safetensors(locations))
     found = []
     times_given: Counter[Hashable] = Counter()
     times_counted: Counter[Hashable] = Counter()
-    for path in paths:
-        folder, name = resolve(path, options)
-        location, spelling = locate_in(folder, name), (folder.identity, name)
+    for (folder, name), given in zip(places, locations, strict=True):
+        location, spelling = wholes.get(given.identity, given), (folder.identity, name)
         times_given[spelling] += 1
         if times_given[spelling] > times_counted[location.identity]:
             times_counted[location.identity] += 1
@@ -53,6 +58,28 @@ def locate_each(paths: Iterable[PathLike], options: StorageOptions) -> list[Loca
     if not found:
         raise ValueError("at least one source is needed")
     return found
+
+
+def _sharded_safetensors(given: list[Location]) -> Iterator[tuple[Hashable, Location]]:
+    """Each shard that stands for its whole checkpoint, with that checkpoint.
+
+    A shard does so if its index or all its fellows are given too. Otherwise it is meant by itself.
+    """
+    identities = {location.identity for location in given}
+    folders = {at.folder.identity: at.folder for at in given if at.format == Safetensors.name}
+    for place, folder in folders.items():
+        stems = [at.stem for at in given if at.folder.identity == place]
+        names = [*stems, *folder.list()] if len(stems) > 1 else []
+        has_shards = any(is_safetensors_shard(stem, names) for stem in stems)
+        for name in dict.fromkeys(names):
+            if not (name.endswith(INDEX_ENDING) and (has_shards or name in stems)):
+                continue
+            whole = Location(folder, name, Safetensors.name, (name,))
+            # Damage is reported when the checkpoint is read, if it is one of those given.
+            with suppress(*DAMAGE), closing(Safetensors(whole)) as format:
+                shards = {(place, shard) for shard in format.shard_names}
+                if name in stems or shards <= identities:
+                    yield from ((shard, whole) for shard in shards)
 
 
 def locate_in(folder: Folder, name: str) -> Location:
@@ -67,6 +94,13 @@ def locate_in(folder: Folder, name: str) -> Location:
                 kind=folder.damage.kind,
                 file=folder.damage.file,
             ) from None
+        refusal = folder.refusal
+        may_be_archived = error.kind == "not-found" and not folder.local
+        if may_be_archived and (inside := through_archive(folder, name)):
+            return locate_in(*inside)
+        # What is sought may also be among the names that a server has refused.
+        if refusal and error.kind != "several":
+            raise refusal from None
         raise
 
 
@@ -116,8 +150,13 @@ def _variables_of(model: Folder) -> Location:
     if found:
         return found
     name = graph_file_in(model) or ""
+    graph = Location(model, name, Graph.name, (name,))
     if messages.kind_of(head_of(model, name)) == "graph":
-        return Location(model, name, Graph.name, (name,))
+        return graph
+    # If the model needs variables, their index is no guess, and to be refused it is an error.
+    if folder.refusal and Graph(graph).variables:
+        with suppress(FileNotFoundError):
+            folder.open(filenames.index(stem))
     return Location(folder, stem, "v2", ())
 
 
@@ -138,7 +177,7 @@ def _by_state_or_listing(training: TrainingFolder, steps: int) -> Location:
     """`steps` is how many folders further down the search may go."""
     folder, note = training.folder, ""
     try:
-        if found := training.newest():
+        if training.has_state() and (found := training.newest()):
             return found
     except CorruptError as error:
         if error.kind != "bad-state":

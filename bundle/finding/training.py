@@ -7,7 +7,7 @@ may be from another machine, or may lead to the original of a folder that has si
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -17,13 +17,17 @@ from bundle.finding.recognising import MOST_STEPS, at_prefix, checkpoints_in
 from bundle.formats import filenames
 from bundle.formats.location import Location
 from bundle.pb.checkpoint_pb2 import CheckpointState
-from bundle.storage.base import Folder
+from bundle.storage.backoff import pause
+from bundle.storage.base import Conflict, Folder
 from bundle.storage.paths import resolve
 from bundle.storage.staging import Staging
 
 # A larger file of this name is something else.
 _LARGEST_STATE = 64 << 20
 _LEADS_OUT = re.compile(r"^[/\\]|:[/\\]|(?:^|[/\\])\.\.[/\\]")
+# What browsers and file managers add to the name of a copy.
+_COPY_MARK = re.compile(r"(?: ?\([0-9]+\)|[ _-]+copy(?: [0-9]+)?)+$", re.IGNORECASE)
+_MOST_CONFLICTS = 50
 _SEPARATOR = re.compile(r"[/\\]")
 
 
@@ -36,19 +40,36 @@ class TrainingFolder:
 
     # Reading
 
-    def _read(self) -> CheckpointState | None:
-        from google.protobuf import text_format
+    def has_state(self) -> bool:
+        """Whether there is a state file. Unlike `state`, this takes a server's refusal for no."""
+        return self.folder.kind(self._state_name) == "file"
 
-        try:
-            file = self.folder.open(self._state_name)
-        except FileNotFoundError:
-            return None
-        with blame(self._state_path):
+    def _fetch(self) -> tuple[bytes, Hashable | None]:
+        """The state file's bytes and version, also while other writers keep replacing it."""
+        for _ in range(_MOST_CONFLICTS):
+            try:
+                file = self.folder.open(self._state_name)
+            except FileNotFoundError:
+                return b"", None
             if file.size > _LARGEST_STATE:
                 raise CorruptError("the state file is too large to be one", kind="bad-state")
+            with suppress(EOFError):
+                return file.read(0, file.size), file.version
+        raise self._contended()
+
+    def _contended(self) -> OSError:
+        return ConnectionError(f"{self._state_path}: other writers keep replacing it. Try again.")
+
+    def _read(self) -> tuple[CheckpointState | None, Hashable | None]:
+        from google.protobuf import text_format
+
+        with blame(self._state_path):
+            data, version = self._fetch()
+            if version is None:
+                return None, None
             try:
-                text = file.read(0, file.size).decode("utf-8-sig")
-                return text_format.Merge(text, CheckpointState(), allow_unknown_field=True)
+                text = data.decode("utf-8-sig")
+                return text_format.Merge(text, CheckpointState(), allow_unknown_field=True), version
             except UnicodeError:
                 raise CorruptError("the state file is not UTF-8 text", kind="bad-state") from None
             except (text_format.ParseError, RecursionError) as error:
@@ -57,7 +78,7 @@ class TrainingFolder:
 
     def state(self) -> CheckpointState | None:
         """The state file, if there is one. It is an error if that names no checkpoint."""
-        state = self._read()
+        state, _ = self._read()
         if state is not None and not state.model_checkpoint_path:
             reason = "the state file names no checkpoint"
             raise CorruptError(reason, kind="bad-state", file=self._state_path)
@@ -165,28 +186,56 @@ class TrainingFolder:
 
     def state_to_update(self) -> CheckpointState:
         """The state, or a new one. A file of its name that is something else is refused."""
+        return self._read_to_update()[0]
+
+    def _read_to_update(self) -> tuple[CheckpointState, Hashable | None]:
         if self.folder.kind(self._state_name) == "folder":
             raise ValueError(f"cannot update {self._state_path}: it is not a state file")
         try:
-            return self._read() or CheckpointState()
+            state, version = self._read()
         except CorruptError as error:
             reason = f"cannot update {self._state_path}: {error.reason}; mend or remove it"
             raise ValueError(reason) from None
+        return state or CheckpointState(), version
 
     def update(self, change: Callable[[CheckpointState], object], durable: bool) -> None:
-        """Read, change and replace the state file, while other writers wait."""
-        from google.protobuf import text_format
+        """Read, change and replace the state file, so that no other writer's change is lost.
 
+        On a disk the others wait. In a store that writes on condition, `change` is called again
+        with the newer state whenever one of them has come in between.
+        """
         name = self._state_name
+        if self.folder.can_swap:
+            self._swap(change)
+            return
         with Staging(self.folder, name, durable, replaces=name) as staging, staging.exclusive():
-            state = self.state_to_update()
-            change(state)
-            if not state.model_checkpoint_path:
+            if (data := self._changed(change)[0]) is None:
                 self.folder.remove(name)
                 return
             with staging.folder.writing("state", durable) as sink:
-                sink.write(text_format.MessageToString(state, as_utf8=True).encode())
+                sink.write(data)
             staging.publish({"state": name})
+
+    def _swap(self, change: Callable[[CheckpointState], object]) -> None:
+        for conflicts in range(1, _MOST_CONFLICTS + 1):
+            data, version = self._changed(change)
+            with suppress(Conflict):
+                if data is not None or version is not None:
+                    self.folder.swap(self._state_name, data, version)
+                return
+            time.sleep(pause(conflicts))
+        raise self._contended()
+
+    def _changed(
+        self, change: Callable[[CheckpointState], object]
+    ) -> tuple[bytes | None, Hashable | None]:
+        """The new file, or None if it would name nothing; and the version that it follows."""
+        from google.protobuf import text_format
+
+        state, version = self._read_to_update()
+        change(state)
+        text = text_format.MessageToString(state, as_utf8=True)
+        return text.encode() if state.model_checkpoint_path else None, version
 
     def record(self, stem: str, durable: bool) -> None:
         """Make a prefix the newest, and keep the others. It is relative, so the folder can move."""
@@ -226,15 +275,28 @@ def offer_older(error: BundleError, damaged: Location) -> None:
     """Add to an error about a folder's newest checkpoint that there is an older one."""
     if not damaged.is_newest:
         return
-    with suppress(OSError):
-        others = [found for found in checkpoints_in(damaged.folder) if found.stem != damaged.stem]
-        step = filenames.step_of(damaged.stem)
-        older = [at for at in others if step is None or (filenames.step_of(at.stem) or 0) < step]
-        if (
-            older
-            and (offer := f"An older checkpoint is here: {older[-1].prefix!r}.") not in error.remedy
-        ):
-            error.remedy = f"{error.remedy} {offer}".strip()
+    with suppress(OSError, EOFError):
+        if older := next(_older_than(damaged), None):
+            offer = f"An older checkpoint is here: {older.prefix!r}."
+            if offer not in error.remedy:
+                error.remedy = f"{error.remedy} {offer}".strip()
+
+
+def _older_than(newest: Location) -> Iterator[Location]:
+    """The checkpoints beside one that were saved before it, the latest first."""
+    folder, step = newest.folder, filenames.step_of(newest.stem)
+    listing = list(folder.list())
+
+    def step_of(other: Location) -> int:
+        return filenames.step_of(_COPY_MARK.sub("", other.stem)) or 0
+
+    for other in sorted(checkpoints_in(folder), key=step_of)[::-1]:
+        is_namesake = newest.stem in (other.stem, _COPY_MARK.sub("", other.stem))
+        is_earlier = step is None or step_of(other) < step
+        # An index without data files is no way out, and may be the newest one's under a new name.
+        has_data = other.format != "v2" or filenames.shards_among(listing, other.stem)
+        if is_earlier and has_data and not is_namesake:
+            yield other
 
 
 def _drop(state: CheckpointState, is_dropped: Callable[[str], bool]) -> None:

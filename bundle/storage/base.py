@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
@@ -34,6 +34,10 @@ def archive_kind(head: bytes) -> str | None:
     # Every kind of tar has a file's mode, and later its header's checksum, in octal digits.
     is_tar = re.match(rb"(?s).{100}[0-7 ]{6,7}[\0 ].{40,41}[0-7 ]{6,7}[\0 ]", head)
     return "tar" if is_compressed or is_tar else None
+
+
+class Conflict(Exception):
+    """Another writer has changed a file since it was read."""
 
 
 class File(ABC):
@@ -96,6 +100,12 @@ class Folder(ABC):
     local = False
     """Whether files can be mapped, and a request costs next to nothing."""
 
+    moves_by_copy = False
+    """Whether `move` leaves the old name, as in an object store."""
+
+    can_swap = False
+    """Whether `swap` works."""
+
     # How to read from here: on how many threads (None: the cores), how many bytes to a request,
     # and how many unwanted bytes cost less than a request of their own.
     threads: int | None = None
@@ -110,6 +120,15 @@ class Folder(ABC):
     def identity(self) -> Hashable:
         """Equal for two spellings of one folder."""
         return self.path
+
+    @property
+    def refusal(self) -> OSError | None:
+        """Why a name that seemed absent, here or on the way here, may exist all the same.
+
+        A server that refuses a name or a listing is taken to have nothing there, since most names
+        are only guessed. Whoever then finds nothing at all should raise this.
+        """
+        return None
 
     @abstractmethod
     def child(self, name: str) -> Folder:
@@ -134,6 +153,10 @@ class Folder(ABC):
     @abstractmethod
     def list(self) -> dict[str, Kind]:
         """The names here; none if the folder is absent or cannot be listed."""
+
+    def inventory(self) -> dict[str, Kind]:
+        """The names here, for a writer, which must not take a refusal for an empty folder."""
+        return self.list()
 
     @abstractmethod
     def open(self, name: str) -> File:
@@ -177,6 +200,18 @@ class Folder(ABC):
         """
         raise self._read_only()
 
+    def move_all(self, source: Folder, names: Mapping[str, str]) -> None:
+        """`move` several files, in any order."""
+        for name, to in names.items():
+            self.move(source, name, to)
+
+    def swap(self, name: str, data: bytes | None, expected: Hashable | None) -> Hashable | None:
+        """Write a small file in one step, or remove it for None. Gives its new version.
+
+        Raises `Conflict` unless the file is at the `expected` version, or absent for None.
+        """
+        raise NotImplementedError
+
     def link(self, source: Folder, name: str, to: str, durable: bool) -> None:
         """Give any file a second, free name here: by sharing its bytes, or else by a copy."""
         file = source.open(name)
@@ -188,11 +223,15 @@ class Folder(ABC):
         """Remove a file, if it is there."""
         raise self._read_only()
 
+    def remove_all(self, names: Sequence[str]) -> None:
+        """`remove` several files, in any order."""
+        for name in names:
+            self.remove(name)
+
     def remove_folder(self, name: str) -> None:
         """Remove a folder of files, if it is there."""
         folder = self.child(name)
-        for inner in folder.list():
-            folder.remove(inner)
+        folder.remove_all([*folder.list()])
 
     def sync(self) -> None:  # noqa: B027
         """Make the changes to this folder's names survive a power cut."""

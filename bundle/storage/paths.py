@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from bundle.errors import CheckpointNotFoundError, require
+from bundle.storage import urls
 from bundle.storage.base import Folder, archive_kind
 from bundle.storage.local import LocalFolder
 
@@ -14,6 +16,9 @@ StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 _INSIDE_ARCHIVE = re.compile(r"(zip|tar)://(.*?)(?:::(.+))?", re.DOTALL)
+_CHAINED = re.compile(
+    r"(?:(?:simple|file|block)cache|cached)(?:://)?::|[\w+.-]+(?:://.*)?::[\w+.-]+://"
+)
 _ARCHIVE_NAME = re.compile(
     r"\.(?:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)(?=[/\\]|$)", re.IGNORECASE
 )
@@ -34,16 +39,35 @@ def resolve(path: PathLike, options: StorageOptions = None) -> tuple[Folder, str
         if not (outer := outer or options.get("fo")):
             raise ValueError(f"{text} names no archive: write {kind}://inner/path::archive.{kind}")
         outer = os.fsdecode(outer)
-        folder, name = _plain(*_split_query(outer), {k: v for k, v in options.items() if k != "fo"})
+        folder, name = _plain(
+            *urls.split_query(outer), {k: v for k, v in options.items() if k != "fo"}
+        )
         if folder.kind(name) != "file":
-            raise CheckpointNotFoundError("there is no such archive", file=folder.join(name))
+            path = folder.join(name)
+            raise folder.refusal or CheckpointNotFoundError("there is no such archive", file=path)
         return _inside(open_archive(folder, name, kind), inner)
-    text, query = _split_query(text)
+    text, query = urls.split_query(text)
     for match in _ARCHIVE_NAME.finditer(text):
         folder, name = _plain(text[: match.end()], query, options)
         if folder.kind(name) == "file" and (match.end() < len(text) or _kind_of(folder, name)):
             return _inside(open_archive(folder, name), text[match.end() :])
-    return _plain(text, query, options)
+    folder, name = _plain(text, query, options)
+    # Elsewhere each look upwards is a request, so it waits until a search has found nothing.
+    return (through_archive(folder, name) if folder.local else None) or (folder, name)
+
+
+def through_archive(folder: Folder, name: str) -> tuple[Folder, str] | None:
+    """The place of a name, if one of the folders on the way to it is really an archive."""
+    steps = [name]
+    with suppress(OSError):  # Then the path is reported as it was given.
+        while parts := folder.split():
+            folder, name = parts
+            if kind := folder.kind(name):
+                if kind == "file" and _kind_of(folder, name):
+                    return _inside(open_archive(folder, name), "/".join(reversed(steps)))
+                break
+            steps.append(name)
+    return None
 
 
 def is_archive_name(name: str) -> bool:
@@ -67,12 +91,6 @@ def open_archive(folder: Folder, name: str, scheme: str | None = None) -> Folder
     return ArchiveFolder.top(folder, name, kind == "zip", spelling)
 
 
-def _split_query(text: str) -> tuple[str, str]:
-    # The question marks of a V1 pattern start no query.
-    match = re.fullmatch(r"(https?://.*?)((?<!\?)\?(?!\?).*)", text, re.IGNORECASE)
-    return (match[1], match[2]) if match else (text, "")
-
-
 def _inside(folder: Folder, inner: str) -> tuple[Folder, str]:
     *steps, last = re.split(r"[/\\]", inner)
     for step in steps:
@@ -82,6 +100,12 @@ def _inside(folder: Folder, inner: str) -> tuple[Folder, str]:
 
 
 def _plain(text: str, query: str, options: Mapping[str, Any]) -> tuple[Folder, str]:
+    if _CHAINED.match(text):
+        # A cache knows files by name, and would go on serving one that a save has replaced.
+        raise ValueError(
+            f"{urls.shown(text)}: of fsspec's chained URLs only zip:// and tar:// are understood."
+            " Give the last URL alone; `convert` makes a copy on this machine"
+        )
     match = _URL.match(text)
     scheme = match[1].lower() if match else "file"
     if scheme == "file":

@@ -3,213 +3,310 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import fsspec
+from fsspec.utils import tokenize
 
-from bundle.storage.base import File, Folder, Kind, Sink, absent
+from bundle import work
+from bundle.storage import urls
+from bundle.storage.base import Conflict, File, Folder, Kind, Sink, absent
+from bundle.storage.distant import Distant, Doubts, bad_options, failure
+from bundle.storage.lease import Lease
+from bundle.storage.stores import UPLOAD_PART, Replaced, Store, Version
 
-_VERSION_KEYS = ("size", "ETag", "generation", "etag", "mtime", "created")
-# S3 allows 10,000 parts, so this bounds a data file at 320 GiB.
-_UPLOAD_PART = 32 << 20
-
-
-class Distant(Folder):
-    """A folder where each request is slow, but many can be under way."""
-
-    threads = 16
-    request_size = 4 << 20
-    gap = 64 << 10
-
-
-def failure(path: str, cause: object, refused: bool) -> OSError:
-    """The error for a request that told us nothing about the file."""
-    if refused:
-        return PermissionError(
-            f"{path}: access was refused ({cause}). Check the login or `storage_options`."
-        )
-    return ConnectionError(f"{path}: the connection or the server failed ({cause}). Try again.")
-
-
-def bad_options(path: str, error: TypeError) -> ValueError:
-    """The error for options that a client does not take."""
-    return ValueError(
-        f"{path}: the storage options do not suit its client ({error}). To give each kind of URL"
-        ' its own, group them as in {"s3": {...}, "https": {...}}'
-    )
+# gcsfs gives a 403, the clients a missing login, and FTP and SSH a wrong one, no type that we
+# could import.
+_WORDS_OF_REFUSAL = ("Forbidden", "redentials", "Authentication", "error_perm: 53")
+# Each copy through this machine holds a part of an upload in memory.
+_MOST_COPIES_THROUGH_HERE = 4
 
 
 @contextmanager
-def _requesting(path: str) -> Iterator[None]:
+def _sorting_errors(path: str) -> Iterator[None]:
     """Sort a client's many errors into absence, refusal and failure."""
     try:
         yield
     except FileNotFoundError:
         raise absent(path) from None
+    except (Replaced, ImportError):
+        raise
     except TypeError as error:
         raise bad_options(path, error) from error
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
+        status = getattr(getattr(error, "response", None), "status_code", None)
         refused = (
             isinstance(error, PermissionError)
-            or getattr(error, "code", None) in (401, 403)
-            # gcsfs gives a 403, and both clients a missing login, no type that we could import.
-            or any(word in cause for word in ("Forbidden", "redentials"))
+            or getattr(error, "code", status) in (401, 403)
+            or any(word in cause for word in _WORDS_OF_REFUSAL)
         )
-        raise failure(path, cause, refused) from error
+        # A traceback would show what the message leaves out.
+        raise failure(path, cause, refused) from (error if urls.scrubbed(cause) == cause else None)
+
+
+class _Visit:
+    """What the folders that came from one path share."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.doubts = store, Doubts()
+        self.leases: list[Lease] = []
+        fs = store.fs
+        self.identity = type(fs).__name__, tokenize(fs.storage_args, fs.storage_options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "leases": []}
+
+    @contextmanager
+    def request(self, path: str) -> Iterator[Store]:
+        """The store, for one call about a path."""
+        store = self.store
+        with (
+            _sorting_errors(path),
+            nullcontext() if store.is_threaded else store.client.connection.lock,
+        ):
+            yield store
+
+    @contextmanager
+    def change(self, path: str) -> Iterator[Store]:
+        """The same, for a call that would do harm if one of our locks had been taken over."""
+        self.check_leases()
+        with self.request(path) as store:
+            yield store
+
+    def check_leases(self) -> None:
+        """Raise if one of our locks has been taken over."""
+        for lease in self.leases.copy():
+            lease.check()
 
 
 class RemoteFile(File):
     """An object. Unlike an open file it can be replaced between two reads."""
 
-    def __init__(self, folder: RemoteFolder, name: str) -> None:
-        self._folder, self._name = folder, name
-        info = folder.info(name)
-        if not info or info["type"] != "file":
-            raise absent(folder.join(name))
-        self.size = info["size"]
-        self.version = tuple(str(info.get(key)) for key in _VERSION_KEYS)
+    version: Version
+
+    def __init__(self, visit: _Visit, key: str, path: str) -> None:
+        self._visit, self._key, self._path = visit, key, path
+        if not (version := self._version_now()):
+            raise absent(path)
+        self.size, self.version = version.size, version
+
+    def _version_now(self) -> Version | None:
+        with suppress(FileNotFoundError), self._visit.request(self._path) as store:
+            return store.version(self._key)
+        return None
 
     def read(self, offset: int, size: int) -> bytes:
         if not size:
             return b""
-        folder, path = self._folder, self._folder.join(self._name)
         try:
-            with _requesting(path):
-                data: bytes = folder.fs.cat_file(
-                    folder.key(self._name), start=offset, end=offset + size
-                )
+            with self._visit.request(self._path) as store:
+                data = store.read(self._key, self.version, offset, offset + size)
             if len(data) != size:
-                raise failure(path, f"{len(data):,} of {size:,} bytes arrived", refused=False)
-        except (FileNotFoundError, ConnectionError):
-            if self.changed():
+                raise failure(self._path, f"{len(data):,} of {size:,} bytes arrived")
+        except (Replaced, FileNotFoundError):
+            raise EOFError from None
+        except ConnectionError:
+            if self._version_now() != self.version:
                 raise EOFError from None
             raise
         return data
 
     def changed(self) -> bool:
-        return self._folder.version(self._name) != self.version
+        return not self._visit.store.checks_reads and self._version_now() != self.version
 
 
 class RemoteSink(Sink):
-    """An upload in parts. The object appears only when it is finished."""
+    """An upload in parts."""
 
-    def __init__(self, folder: RemoteFolder, name: str) -> None:
-        self._path, self._finished = folder.join(name), False
-        with _requesting(self._path):
-            # Otherwise closing, even on the way out of an error, would publish what is there.
-            self._file = folder.fs.open(
-                folder.key(name), "wb", block_size=_UPLOAD_PART, autocommit=False
-            )
+    def __init__(self, visit: _Visit, key: str, path: str) -> None:
+        self._visit, self._path, self._finished = visit, path, False
+        with visit.request(path) as store:
+            self._file = store.create(key)
 
     def write(self, data: bytes | memoryview) -> None:
-        with _requesting(self._path):
-            # The client copies all that it is given.
-            for start in range(0, len(data), _UPLOAD_PART // 8):
-                self._file.write(data[start : start + _UPLOAD_PART // 8])
+        with self._visit.request(self._path):
+            # The client copies all that it is given, and not every one takes a view.
+            for start in range(0, len(data), UPLOAD_PART // 8):
+                self._file.write(bytes(data[start : start + UPLOAD_PART // 8]))
 
     def finish(self, durable: bool) -> None:
-        with _requesting(self._path):
-            self._file.close()
-            self._file.commit()
+        with self._visit.request(self._path) as store:
+            store.finish(self._file)
         self._finished = True
 
     def abandon(self) -> None:
-        if self._finished:
-            return
-        with suppress(Exception):
-            self._file.discard()
-        with suppress(Exception):
-            self._file.closed = True  # Or the client would upload its buffer when collected.
+        if not self._finished:
+            with suppress(Exception), self._visit.request(self._path) as store:
+                store.abandon(self._file)
 
 
 class RemoteFolder(Distant):
-    """A prefix of keys. Only calls that take keys literally are used: others expand `[`."""
+    """A prefix of keys."""
 
-    writable = True
-
-    def __init__(self, fs: Any, key: str, path: str) -> None:
-        self.fs, self._key, self.path = fs, key.rstrip("/"), path
+    def __init__(self, visit: _Visit, key: str, path: str) -> None:
+        self._visit, self._doubts, self.path = visit, visit.doubts, path
+        self._key = key.rstrip("/") or key[:1]
+        store = visit.store
+        self.writable, self.can_swap = store.is_writable, store.has_conditions
+        self.moves_by_copy = not store.renames
+        if not store.is_threaded:
+            self.threads = 1
 
     @classmethod
     def at(cls, url: str, options: Mapping[str, Any]) -> RemoteFolder:
         """The folder of a URL that ends in a slash."""
         fsspec.get_filesystem_class(url.partition("://")[0])  # An unknown scheme is no failure.
-        with _requesting(url):
-            fs, key = fsspec.core.url_to_fs(url, **options)
-        return cls(fs, key, url)
+        with _sorting_errors(urls.shown(url)):
+            store, key = Store.at(url, options)
+        # No client takes a password that it leaves in the key, and a store's errors would show it.
+        if ":" in (login := urls.login_of(url)) and key.startswith(f"{login}@"):
+            raise ValueError(
+                f"{urls.shown(url)}: this kind of URL takes no login. Give it in `storage_options`"
+            )
+        return cls(_Visit(store), key, urls.shown(url))
+
+    @property
+    def fs(self) -> Any:
+        """The client."""
+        return self._visit.store.fs
 
     def key(self, name: str) -> str:
         """What the client calls a name in this folder."""
-        return f"{self._key}/{name}" if self._key else name
+        return f"{self._key.rstrip('/')}/{name}" if self._key else name
 
     @property
     def identity(self) -> Hashable:
-        return self.fs, posixpath.normpath(self._key)
+        return self._visit.identity, posixpath.normpath(self._key)
 
     def child(self, name: str) -> Folder:
-        return RemoteFolder(self.fs, self.key(name), f"{self.path}{name}/")
+        return RemoteFolder(self._visit, self.key(name), f"{self.path}{name}/")
 
     def split(self) -> tuple[Folder, str] | None:
         above, name = posixpath.split(self._key)
-        if not above:
+        if not (above and name):
             return None
-        return RemoteFolder(self.fs, above, self.path.removesuffix(f"{name}/")), name
+        return RemoteFolder(self._visit, above, self.path.removesuffix(f"{name}/")), name
 
-    def info(self, name: str) -> dict[str, Any] | None:
-        """What the store says of a name now, not what the client remembers."""
-        self.fs.invalidate_cache()
-        with suppress(FileNotFoundError), _requesting(self.join(name)):
-            return dict(self.fs.info(self.key(name)))
+    # Reading
+
+    def _kind(self, name: str) -> Kind | None:
+        with suppress(FileNotFoundError), self._visit.request(self.join(name)) as store:
+            return store.kind(self.key(name))
         return None
 
-    def kind(self, name: str) -> Kind | None:
-        info = self.info(name)
-        return None if info is None else "file" if info["type"] == "file" else "folder"
-
-    def list(self) -> dict[str, Kind]:
-        self.fs.invalidate_cache()
-        entries = []
-        with suppress(FileNotFoundError), _requesting(self.path):
-            entries = self.fs.ls(self._key, detail=True)
-        # A client's listings would go stale, and answer its own later requests.
-        self.fs.invalidate_cache()
+    def _entries(self) -> dict[str, Mapping[str, Any]]:
+        entries: Sequence[Mapping[str, Any]] = ()
+        with suppress(FileNotFoundError), self._visit.request(self.path) as store:
+            entries = store.list(self._key)
         return {
-            posixpath.basename(key): "file" if entry["type"] == "file" else "folder"
+            posixpath.basename(key): entry
             for entry in entries
-            if (key := entry["name"].rstrip("/")) != self._key
+            if (key := entry["name"].rstrip("/")) != self._key.rstrip("/")
         }
 
+    def inventory(self) -> dict[str, Kind]:
+        entries = self._entries()
+        return {name: "file" if entries[name]["type"] == "file" else "folder" for name in entries}
+
+    def list(self) -> dict[str, Kind]:
+        try:
+            return self.inventory()
+        except PermissionError as error:
+            self._doubts.note(error)
+            return {}
+
     def open(self, name: str) -> File:
-        return RemoteFile(self, name)
+        return RemoteFile(self._visit, self.key(name), self.join(name))
+
+    # Writing
+
+    def _check_writable(self) -> None:
+        if not self.writable:
+            raise self._read_only()
 
     def make(self, durable: bool) -> None:
+        self._check_writable()
         # In an object store this would create the bucket, and nothing else is needed.
         if not self.fs.async_impl:
-            with _requesting(self.path):
-                self.fs.makedirs(self._key, exist_ok=True)
+            with self._visit.request(self.path) as store:
+                store.fs.invalidate_cache()
+                store.fs.makedirs(self._key, exist_ok=True)
 
     def create(self, name: str) -> Sink:
-        return RemoteSink(self, name)
+        self._check_writable()
+        return RemoteSink(self._visit, self.key(name), self.join(name))
 
     def move(self, source: Folder, name: str, to: str) -> None:
-        self.link(source, name, to, durable=True)
+        self.move_all(source, {name: to})
+
+    def move_all(self, source: Folder, names: Mapping[str, str]) -> None:
+        assert isinstance(source, RemoteFolder)
+        if not self.moves_by_copy:
+            for name, to in names.items():
+                with self._visit.change(self.join(to)) as store:
+                    store.fs.mv(source.key(name), self.key(to))
+            return
+        # One listing spares the client a look at each file's size.
+        entries = source._entries() if len(names) > 1 else {}
+        tasks = (
+            partial(self._copy, source, name, to, entries.get(name, {}).get("size"))
+            for name, to in names.items()
+        )
+        work.run(
+            tasks, (self.threads or 1) if self._visit.store.copies else _MOST_COPIES_THROUGH_HERE
+        )
 
     def link(self, source: Folder, name: str, to: str, durable: bool) -> None:
-        if not isinstance(source, RemoteFolder) or source.fs != self.fs:
-            super().link(source, name, to, durable)
+        self._copy(source, name, to, None)
+
+    def _copy(self, source: Folder, name: str, to: str, size: int | None) -> None:
+        visit = self._visit
+        is_here = isinstance(source, RemoteFolder) and source._visit.identity == visit.identity
+        if not (isinstance(source, RemoteFolder) and is_here and visit.store.copies):
+            visit.check_leases()
+            super().link(source, name, to, durable=True)
             return
-        with _requesting(self.join(to)):
-            self.fs.cp_file(source.key(name), self.key(to))
+        with visit.change(self.join(to)) as store:
+            store.copy(source.key(name), self.key(to), size)
+
+    def swap(self, name: str, data: bytes | None, expected: Hashable | None) -> Hashable | None:
+        assert expected is None or isinstance(expected, Version)
+        try:
+            with self._visit.request(self.join(name)) as store:
+                return store.put(self.key(name), data, expected)
+        except Replaced:
+            raise Conflict from None
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError), _requesting(self.join(name)):
-            self.fs.rm_file(self.key(name))
+        self.remove_all([name])
+
+    def remove_all(self, names: Sequence[str]) -> None:
+        self._check_writable()
+        if names:
+            with self._visit.change(self.join(names[0]) if len(names) == 1 else self.path) as store:
+                store.remove([self.key(name) for name in names])
 
     def remove_folder(self, name: str) -> None:
         super().remove_folder(name)
-        if not self.fs.async_impl:
-            with suppress(FileNotFoundError), _requesting(self.join(name)):
-                self.fs.rmdir(self.key(name))
+        if not self.fs.async_impl and self.kind(name):
+            with suppress(FileNotFoundError), self._visit.request(self.join(name)) as store:
+                store.fs.rmdir(self.key(name))
+
+    @contextmanager
+    def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
+        if not self.can_swap:
+            yield True
+            return
+        lease = Lease(self, name)
+        try:
+            if is_held := lease.acquire(wait):
+                self._visit.leases.append(lease)
+            yield is_held
+        finally:
+            with suppress(ValueError):
+                self._visit.leases.remove(lease)
+            lease.release()

@@ -1,9 +1,11 @@
 """Random access to bytes that arrive only from start to end."""
 
+import os
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import IO
 
 _IN_MEMORY = 16 << 20
 
@@ -13,8 +15,8 @@ class Spool:
 
     def __init__(self, parts: Iterator[bytes]) -> None:
         self._parts = parts
-        self._kept = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
-        weakref.finalize(self, self._kept.close)
+        self._memory = bytearray()
+        self._file: IO[bytes] | None = None
         self._size = 0
         self._failure: BaseException | None = None
         self._lock = threading.RLock()
@@ -22,13 +24,12 @@ class Spool:
     def extend(self, end: float) -> int:
         """Take in bytes up to `end`, or all that there are. Returns how many have arrived."""
         with self._lock:
-            self._kept.seek(self._size)
             while self._size < end:
                 # A generator that has raised would seem to have ended.
                 if self._failure:
                     raise self._failure
                 try:
-                    self._size += self._kept.write(next(self._parts))
+                    self._keep(next(self._parts))
                 except StopIteration:
                     break
                 except BaseException as error:
@@ -39,6 +40,44 @@ class Spool:
     def read(self, offset: int, size: int) -> bytes:
         """These bytes, or fewer at the end."""
         with self._lock:
-            self.extend(offset + size)
-            self._kept.seek(offset)
-            return self._kept.read(size)
+            end = min(self.extend(offset + size), offset + size)
+            if not self._file:
+                return bytes(memoryview(self._memory)[offset:end])
+            parts = []
+            while offset < end and (part := _read_at(self._file, offset, end - offset)):
+                parts.append(part)
+                offset += len(part)
+            return b"".join(parts)
+
+    def _keep(self, part: bytes) -> None:
+        if not self._file and self._size + len(part) > _IN_MEMORY:
+            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            weakref.finalize(self, file.close)
+            _write_at(file, 0, memoryview(self._memory))
+            self._file, self._memory = file, bytearray()
+        if self._file:
+            _write_at(self._file, self._size, memoryview(part))
+        else:
+            self._memory += part
+        self._size += len(part)
+
+
+# Forked processes share the file and its position, so that is not used where they can exist.
+# They may also both extend the file, which does no harm: they put the same bytes in the same place.
+
+
+def _read_at(file: IO[bytes], offset: int, size: int) -> bytes:
+    if hasattr(os, "pread"):
+        return os.pread(file.fileno(), size, offset)
+    file.seek(offset)
+    return file.read(size)
+
+
+def _write_at(file: IO[bytes], offset: int, data: memoryview) -> None:
+    while len(data):
+        if hasattr(os, "pwrite"):
+            count = os.pwrite(file.fileno(), data, offset)
+        else:
+            file.seek(offset)
+            count = file.write(data)
+        offset, data = offset + count, data[count:]

@@ -7,7 +7,7 @@ the leftovers of a dead writer, which it removes, from the work of a live one.
 import os
 import re
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Self
 
 from bundle.storage.base import Folder
@@ -33,8 +33,9 @@ class Staging:
         destination.make(durable)
         try:
             # Without the prefix's lock, another save could find this folder before it has its
-            # own lock, and remove it as a dead writer's.
-            with self.exclusive():
+            # own lock, and remove it as a dead writer's. In an object store the folder begins
+            # to exist only with that lock.
+            with nullcontext() if destination.moves_by_copy else self.exclusive():
                 self._clear_leftovers()
                 self.folder.make(durable=False)
                 self._alive.enter_context(self.folder.lock(_ALIVE))
@@ -47,7 +48,7 @@ class Staging:
         return exclusive(self.destination, self.stem)
 
     def _clear_leftovers(self) -> None:
-        for name, kind in self.destination.list().items():
+        for name, kind in self.destination.inventory().items():
             match = _NAME.fullmatch(name) if kind == "folder" else None
             if match and match["stem"] == self.stem:
                 # Its owner may be removing it just now, or be another user.
@@ -59,8 +60,7 @@ class Staging:
 
     def publish(self, names: Mapping[str, str]) -> None:
         """Move staged files to their names in the destination, and make that durable."""
-        for staged, name in names.items():
-            self.destination.move(self.folder, staged, name)
+        self.destination.move_all(self.folder, names)
         if self.durable:
             self.destination.sync()
 

@@ -1,182 +1,243 @@
-"""Folders on web servers.
-
-fsspec supplies the session, and so gives `storage_options` their usual meaning. The requests are
-ours, because its own report every failure as absence and cannot tell that `Range` was ignored.
-"""
+"""Files and folders on web servers, however little of HTTP those get right."""
 
 from __future__ import annotations
 
 import math
+import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import closing
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote, unquote
 
-import aiohttp
-from fsspec.asyn import sync
-from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
 
+from bundle.storage import urls
+from bundle.storage.backoff import Backoff, Setback
 from bundle.storage.base import File, Folder, Kind, absent
-from bundle.storage.remote import Distant, bad_options, failure
+from bundle.storage.distant import Distant, failure
+from bundle.storage.http import Response, Site
 from bundle.storage.spool import Spool
 
-_STEP = 1 << 20
 _LINK = re.compile(r'href="(?:\./)?([^"/?#:]+/?)"', re.IGNORECASE)
 _LARGEST_LISTING = 8 << 20
 
 
-class _Site(NamedTuple):
-    """What goes with every request. A password or a signature must stay out of paths we show."""
-
-    fs: Any
-    login: str
-    query: str
-
-
-class _Response:
-    """A response whose body is still to be read."""
-
-    def __init__(self, site: _Site, method: str, path: str, headers: Mapping[str, str]) -> None:
-        self._fs = fs = site.fs
-        self._url, url = path, path.replace("://", "://" + site.login, 1) + site.query
-        options = {"allow_redirects": True, **fs.kwargs}
-        # A compressed answer would have another length, and ranges in it another meaning.
-        options["headers"] = {
-            **options.get("headers", {}),
-            "Accept-Encoding": "identity",
-            **headers,
-        }
-
-        async def send() -> aiohttp.ClientResponse:
-            session: aiohttp.ClientSession = await fs.set_session()
-            return await session.request(method, fs.encode_url(url), **options)
-
-        self._response: aiohttp.ClientResponse = self._wait(send)
-        self.status, self.headers = self._response.status, self._response.headers
-        self.is_folder = self._response.url.path.endswith("/")
-
-    def _wait(self, call: Any, *arguments: Any) -> Any:
-        try:
-            return sync(self._fs.loop, call, *arguments)
-        except TypeError as error:
-            raise bad_options(self._url, error) from error
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise failure(self._url, f"{type(error).__name__}: {error}", refused=False) from error
-
-    def check(self) -> None:
-        """Raise unless the request succeeded."""
-        if self.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
-            raise absent(self._url)
-        if self.status >= HTTPStatus.MULTIPLE_CHOICES:
-            refused = self.status in (401, 403, 407)
-            raise failure(self._url, f"HTTP {self.status} {self._response.reason}", refused)
-
-    def body(self) -> Iterator[bytes]:
-        """The body in parts."""
-        with closing(self):
-            while part := self._wait(self._response.content.read, _STEP):
-                yield part
-
-    def close(self) -> None:
-        """Let go of the connection."""
-        self._fs.loop.call_soon_threadsafe(self._response.release)
+def _wait(backoff: Backoff, setback: Setback, path: str) -> None:
+    if not backoff.wait(setback):
+        raise failure(path, setback) from None
 
 
 class WebFile(File):
-    """A file at a URL. If the server ignores `Range`, it is downloaded once, as far as needed."""
+    """A file at a URL. If ranges do not work, it is downloaded once, as far as needed."""
 
-    def __init__(self, folder: WebFolder, name: str) -> None:
-        self._folder, self._name = folder, name
-        self._download: Spool | None = None
-        self._has_ranges = False
-        self._asking = threading.Lock()
-        with closing(folder.request("HEAD", name)) as response:
-            size = response.headers.get("Content-Length") if response.status == 200 else None
-        if size is None and response.status != HTTPStatus.NOT_FOUND:
-            # Some servers refuse HEAD, or give no length.
-            response = self._get(0, 1)
-            size = response.headers.get("Content-Range", "").rpartition("/")[2]
-            if self._download:
-                size = response.headers.get("Content-Length")
-            else:
-                response.close()
-        if response.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            response.check()
-        if response.is_folder:
-            raise absent(folder.join(name))
-        self.size = (
-            self._download.extend(math.inf) if self._download and not size else int(size or 0)
-        )
-        self.version = (
-            self.size,
-            response.headers.get("ETag"),
-            response.headers.get("Last-Modified"),
-        )
+    _download: Spool | None
+    _known_size: int | None
 
-    def _get(self, offset: int, size: int) -> _Response:
-        wanted = {"Range": f"bytes={offset}-{offset + size - 1}"}
-        response = self._folder.request("GET", self._name, wanted)
-        if response.status == HTTPStatus.OK:
-            self._download = Spool(response.body())
-        self._has_ranges = response.status == HTTPStatus.PARTIAL_CONTENT
+    def __init__(self, site: Site, path: str) -> None:
+        self._site, self._path = site, path
+        self._target: URL | None = None
+        self._has_ranges = self._is_encoded = self._has_unstamped_reads = False
+        self._start_afresh()
+        self._known_size = None
+        response = self._describe()
+        self._stamps = {response.stamp}
+        if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            self.size = 0
+        elif response.total is not None:
+            self.size = response.total
+        else:
+            self._download = Spool(self._stream(0, math.inf, response))
+            self.size = self._download.extend(math.inf)
+        response.close()
+        self._known_size = self.size
+        self.version = self.size, response.stamp
+
+    def _start_afresh(self) -> None:
+        self._download = None
+        self._asking, self._owner = threading.Lock(), os.getpid()
+
+    def _describe(self) -> Response:
+        """A response that tells the file's size, or else one that has the whole file."""
+        backoff, use_head = Backoff(), True
+        while True:
+            try:
+                # Some servers fail at every HEAD, so it gets one attempt.
+                if use_head:
+                    use_head = False
+                    if response := self._head():
+                        return response
+                response = self._get(0, 1)
+                if response.total is None and response.status == HTTPStatus.PARTIAL_CONTENT:
+                    response.close()
+                    response = self._get(0, math.inf)
+                return response
+            except Setback as setback:
+                _wait(backoff, setback, self._path)
+
+    def _head(self) -> Response | None:
+        """The answer to HEAD, unless it is one of the many that cannot be believed."""
+        with closing(self._site.request("HEAD", self._path)) as response:
+            self._check_is_file(response)
+            try:
+                response.check()
+            except (PermissionError, ConnectionError):
+                return None  # A signature, for one, holds for one method only.
+        # A length of 0 is often that of the answer itself.
+        return response if response.status == HTTPStatus.OK and response.total else None
+
+    def _check_is_file(self, response: Response) -> None:
+        if response.is_redirected and response.url.path.endswith("/"):
+            response.close()
+            raise absent(self._path)
+
+    def _get(self, offset: int, end: float) -> Response:
+        """Ask for a range, or for all if `end` is infinite. The answer may have more or less."""
+        is_whole = end == math.inf or self._is_encoded
+        wanted = {} if is_whole else {"Range": f"bytes={offset}-{end - 1}"}
+        target = self._target
+        response = self._site.request("GET", self._path, wanted, target)
+        if response.status >= HTTPStatus.MULTIPLE_CHOICES and target:
+            try:
+                response.check()
+            except OSError:  # The place that we were sent to has expired.
+                response = self._site.request("GET", self._path, wanted)
+        self._check_is_file(response)
+        if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return response
+        response.check()
+        self._target = response.url if response.is_redirected else None
+        if response.is_encoded and not is_whole and response.status != HTTPStatus.OK:
+            # This may be a range of the encoded file, which cannot be decoded by itself.
+            response.close()
+            self._is_encoded = True
+            return self._get(offset, end)
+        if not is_whole:
+            self._has_ranges = response.status == HTTPStatus.PARTIAL_CONTENT
         return response
+
+    def _check_version(self, response: Response) -> None:
+        """Raise EOFError if a response is from another version of the file."""
+        has_other_size = None not in (response.total, self._known_size) and (
+            response.total != self._known_size
+        )
+        is_beyond = response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+        has_other_stamp = response.stamp and response.stamp not in self._stamps
+        self._has_unstamped_reads |= not response.stamp
+        if not (has_other_size or is_beyond or has_other_stamp):
+            return
+        if self._known_size is None:
+            raise failure(self._path, "the file was replaced while it was being opened")
+        if self._is_replaced():
+            raise EOFError
+        if has_other_size or is_beyond:
+            raise failure(self._path, f"it said that the file has {self.size:,} bytes, then not")
+        # Some servers stamp HEAD and GET differently.
+        self._stamps.add(response.stamp)
+
+    def _stream(self, offset: int, end: float, response: Response | None) -> Iterator[bytes]:
+        """The bytes up to `end`, from this response and as many more as it takes."""
+        backoff = Backoff()
+        while offset < end:
+            try:
+                with closing(response or self._get(offset, end)) as response:
+                    self._check_version(response)
+                    position, began_at = response.start, offset
+                    if position is None or position > offset:
+                        raise Setback("another range arrived")
+                    for part in response.body():
+                        fresh = part[offset - position : int(min(end - position, len(part)))]
+                        position += len(part)
+                        if fresh:
+                            offset += len(fresh)
+                            yield fresh
+                            backoff.reset()
+                        if position > end:
+                            break
+                if end == math.inf:
+                    return
+                if offset == began_at:
+                    raise Setback(f"the answer ends {end - offset:,} bytes early")
+            except Setback as setback:
+                _wait(backoff, setback, self._path)
+            response = None
 
     def read(self, offset: int, size: int) -> bytes:
         if not size:
             return b""
-        path, data = self._folder.join(self._name), b""
+        if self._owner != os.getpid():
+            self._start_afresh()  # A download that is under way belongs to the parent.
         try:
-            if not self._download:
-                data = self._read_range(offset, size)
-            if self._download:
-                data = self._download.read(offset, size)
-            if len(data) != size:
-                raise failure(path, f"{len(data):,} of {size:,} bytes arrived", refused=False)
-        except (FileNotFoundError, ConnectionError):
+            source = self._source(offset, offset + size)
+            if isinstance(source, Spool):
+                data = source.read(offset, size)
+            else:
+                data = b"".join(self._stream(offset, offset + size, source))
+        except BaseException as error:
             self._download = None
-            if self.changed():
+            if isinstance(error, FileNotFoundError):
                 raise EOFError from None
             raise
+        if len(data) != size:
+            raise failure(self._path, f"{len(data):,} of {size:,} bytes arrived")
         return data
 
-    def _read_range(self, offset: int, size: int) -> bytes:
-        # Until one answer has shown that ranges work, a second request might fetch it all again.
-        with nullcontext() if self._has_ranges else self._asking:
-            if self._download:
-                return b""
-            response = self._get(offset, size)
-        if response.status == HTTPStatus.OK:
-            return b""
-        with closing(response):
-            response.check()
-            if not response.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
-                raise failure(self._folder.join(self._name), "another range arrived", refused=False)
-            return b"".join(response.body())
+    def _source(self, offset: int, end: int) -> Response | Spool:
+        """The first answer for a range, or the download that has to do in its place."""
+        backoff = Backoff()
+        # Until one answer has shown that ranges work, and where, a second request might fetch the
+        # whole file again or repeat a redirect.
+        while not self._has_ranges:
+            with self._asking:
+                if download := self._download:
+                    return download
+                if not self._has_ranges and (source := self._try(offset, end, backoff)):
+                    return source
+        while not (source := self._download or self._try(offset, end, backoff)):
+            pass
+        return source
+
+    def _try(self, offset: int, end: int, backoff: Backoff) -> Response | Spool | None:
+        try:
+            response = self._get(offset, end)
+        except Setback as setback:
+            _wait(backoff, setback, self._path)
+            return None
+        if response.status != HTTPStatus.OK:
+            return response
+        self._download = download = Spool(self._stream(0, self.size, response))
+        return download
+
+    def _is_replaced(self) -> bool:
+        try:
+            return WebFile(self._site, self._path).version != self.version
+        except FileNotFoundError:
+            return True
 
     def changed(self) -> bool:
-        return self._folder.version(self._name) != self.version
+        # An answer with a stamp was compared when it came.
+        return self._has_unstamped_reads and self._is_replaced()
 
 
 class WebFolder(Distant):
     """A URL that ends in a slash."""
 
-    def __init__(self, site: _Site, path: str) -> None:
-        self._site, self.path = site, path
+    def __init__(self, site: Site, path: str) -> None:
+        self._site, self._doubts, self.path = site, site.doubts, path
 
     @classmethod
     def place(cls, url: str, query: str, options: Mapping[str, Any]) -> tuple[WebFolder, str]:
         """The folder and the name in a URL."""
-        login = "".join(re.findall(r"^\w+://([^/]*@)", url))
-        url = url.replace(login, "", 1)
+        site, url = Site(urls.login_of(url), query, options), urls.shown(url)
         folder, _, name = (url if url.count("/") > 2 else url + "/").rpartition("/")
-        return cls(_Site(HTTPFileSystem(**options), login, query), folder + "/"), unquote(name)
+        return cls(site, folder + "/"), unquote(name)
 
-    def request(self, method: str, name: str, headers: Mapping[str, str] = {}) -> _Response:
-        """Send one request for a name in this folder."""
-        return _Response(self._site, method, self.join(name), headers)
+    @property
+    def identity(self) -> Hashable:
+        # The query may choose a revision, and the login whose files these are.
+        return self.path, self._site.identity
 
     def join(self, name: str) -> str:
         return self.path + quote(name, errors="surrogateescape")
@@ -190,15 +251,12 @@ class WebFolder(Distant):
             return None
         return WebFolder(self._site, above + "/"), unquote(name)
 
-    def kind(self, name: str) -> Kind | None:
+    def _kind(self, name: str) -> Kind | None:
         return "file" if self.version(name) else None
 
     def list(self) -> dict[str, Kind]:
         """The links on the folder's page, if the server has one."""
-        with closing(self.request("GET", "")) as response:
-            if response.status != HTTPStatus.OK:
-                return {}
-            page = Spool(response.body()).read(0, _LARGEST_LISTING).decode(errors="replace")
+        page = self._page().decode(errors="replace")
         names = {unquote(link.rstrip("/")): link.endswith("/") for link in _LINK.findall(page)}
         return {
             name: "folder" if is_folder else "file"
@@ -206,5 +264,22 @@ class WebFolder(Distant):
             if name.strip(".") and "/" not in name
         }
 
+    def _page(self) -> bytes:
+        backoff = Backoff()
+        while self.path not in self._doubts.unlisted:
+            try:
+                with closing(self._site.request("GET", self.path)) as response:
+                    try:
+                        response.check()
+                    except OSError:
+                        break
+                    return Spool(response.body()).read(0, _LARGEST_LISTING)
+            except Setback as setback:
+                # Some servers fail at every folder, and a listing is seldom needed.
+                if not backoff.wait(setback):
+                    self._doubts.note(failure(self.path, setback))
+                    self._doubts.unlisted.add(self.path)
+        return b""
+
     def open(self, name: str) -> File:
-        return WebFile(self, name)
+        return WebFile(self._site, self.join(name))

@@ -35,7 +35,7 @@ def commit_v2(staging: Staging, shards: Sequence[str], write_index: WriteIndex) 
     with staging.folder.writing("index", durable) as sink:
         write_index(sink, len(shards))
     with staging.exclusive():
-        present = list(folder.list())
+        present = list(folder.inventory())
         stale = filenames.shards_among(present, stem)
         if filenames.index(stem) in present and len(shards) in stale.values():
             detour = next(k for k in count(len(shards) + 1) if k not in stale.values())
@@ -49,14 +49,18 @@ def _go_live_as(
 ) -> list[str]:
     """Commit under another shard count. All that takes up space happens before the commit."""
     work, durable = staging.folder, staging.durable
-    names = {f"detour-{id}": filenames.shard(staging.stem, id, detour) for id in range(detour)}
-    for id, name in enumerate(names):
-        if id < len(shards):
-            work.link(work, shards[id], name, durable)
-        else:
+    names = {}
+    for id in range(detour):
+        staged = f"detour-{id}"
+        if id >= len(shards):
             # TensorFlow would not miss these, but other readers open every shard.
-            with work.writing(name, durable):
+            with work.writing(staged, durable):
                 pass
+        elif work.moves_by_copy:
+            staged = shards[id]
+        else:
+            work.link(work, shards[id], staged, durable)
+        names[staged] = filenames.shard(staging.stem, id, detour)
     with work.writing("detour-index", durable) as sink:
         write_index(sink, detour)
     _place(staging, names, "detour-index")
@@ -85,14 +89,13 @@ def commit_file(staging: Staging, staged: str) -> None:
 
 def remove_v2(folder: Folder, stem: str, durable: bool) -> None:
     """Remove a V2 checkpoint, the index first, so that it is never there in part."""
-    present = list(folder.list())
+    present = list(folder.inventory())
     if filenames.index(stem) in present:
         _remove(folder, [filenames.index(stem)], durable)
     _remove(folder, list(filenames.shards_among(present, stem)), durable)
 
 
 def _remove(folder: Folder, names: Sequence[str], durable: bool) -> None:
-    for name in names:
-        folder.remove(name)
+    folder.remove_all(names)
     if names and durable:
         folder.sync()

@@ -129,9 +129,8 @@ def test_s3_uploads_stream_and_the_index_goes_last(s3, s3_calls):
         out["w"] = floats(10_000_000)
         assert "upload_part" in dict(s3_calls)
         out["small"] = floats(100)
-    published = [
-        o["Key"].rpartition("/")[2] for _, o in s3_calls.changes() if "staging" not in o["Key"]
-    ]
+    keys = [options["Key"] for _, options in s3_calls.changes()]
+    published = [key.rpartition("/")[2] for key in keys if "staging" not in key]
     assert published == ["ckpt.data-00000-of-00001", "ckpt.index"]
     s3_calls.clear()
     assert same(bundle.load(f"{path}/ckpt", "small", **options)["small"], floats(100))

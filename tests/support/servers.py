@@ -1,5 +1,6 @@
 """Real servers on loopback."""
 
+import http.client
 import os
 import re
 import socket
@@ -7,9 +8,9 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 NO_CLOUD = {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -45,7 +46,41 @@ def serving(*arguments):
             server.kill()
 
 
-class Handler(SimpleHTTPRequestHandler):
+class Answering(BaseHTTPRequestHandler):
+    def answer(self, status, body=b"", headers=(), sent=None):
+        """Send a whole response, or only `sent` bytes of its body. A None drops a header."""
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            if value is not None:
+                self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body[:sent])
+        return True
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Handler(Answering, SimpleHTTPRequestHandler):
+    def content(self):
+        """The file that was asked for, if there is one."""
+        path = self.translate_path(self.path)
+        if not os.path.isfile(path):
+            return None
+        with open(path, "rb") as file:
+            return file.read()
+
+    def wanted(self):
+        """The start and the end of the range that was asked for, if one was."""
+        match = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        return match and (int(match[1]), int(match[2]) + 1)
+
+    def answer_range(self, whole, start, end, total=None, headers=(), sent=None):
+        end = min(end, len(whole))
+        place = {"Content-Range": f"bytes {start}-{end - 1}/{total or len(whole)}"}
+        return self.answer(206, whole[start:end], {**place, **dict(headers)}, sent)
+
     def do_HEAD(self):
         if self._admit():
             super().do_HEAD() if self.server.head else self.send_error(405)
@@ -78,7 +113,12 @@ class Handler(SimpleHTTPRequestHandler):
         self.wfile.write(data[: len(data) // 2] if server.drop and ".data" in path else data)
 
     def _admit(self):
-        self.server.requests += 1
+        with self.server.lock:
+            self.server.requests += 1
+            self.number = self.server.requests
+            self.server.log.append(self)
+        if self.server.intercept(self):
+            return False
         if self.server.token and self.headers.get("Authorization") != self.server.token:
             self.send_error(403)
             return False
@@ -87,29 +127,17 @@ class Handler(SimpleHTTPRequestHandler):
     def list_directory(self, path):
         return super().list_directory(path) if self.server.listing else self.send_error(404)
 
-    def log_message(self, *arguments):
-        pass
 
-
-class WebServer(ThreadingHTTPServer):
-    """Serves a folder, counts what it sends, and misbehaves on request."""
+class Server(ThreadingHTTPServer):
+    """Keeps its requests in `log`. `intercept` sees each first, and gives True if it answered."""
 
     request_queue_size = 64
-    ranges = head = True
-    listing = drop = token = False
-    delay = requests = active = most_active = 0
 
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), partial(Handler, directory=folder))
-        self.url, self.sent, self.lock = (
-            f"http://127.0.0.1:{self.server_port}",
-            [],
-            threading.Lock(),
-        )
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.log, self.lock, self.intercept = [], threading.Lock(), lambda request: False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def data_sent(self):
-        return [size for name, size in self.sent if ".data" in name]
 
     def handle_error(self, request, address):
         pass  # Clients hang up once they have enough.
@@ -117,3 +145,57 @@ class WebServer(ThreadingHTTPServer):
     def __exit__(self, *exception):
         self.shutdown()
         self.server_close()
+
+
+class WebServer(Server):
+    """Serves a folder, counts what it sends, and misbehaves on request."""
+
+    ranges = head = True
+    listing = drop = token = False
+    delay = requests = active = most_active = 0
+
+    def __init__(self, folder):
+        self.sent = []
+        super().__init__(partial(Handler, directory=folder))
+
+    def data_sent(self):
+        return [size for name, size in self.sent if ".data" in name]
+
+
+class Relay(Answering):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.log.append(self)
+        if not self.server.intercept(self):
+            with self.server.lock:
+                response = self.forward()
+            self.answer(*response)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def forward(self, method=None, path=None):
+        """The status, body and headers that the server behind gives to this request, or another."""
+        with closing(http.client.HTTPConnection(self.server.behind)) as connection:
+            if method:
+                connection.request(method, path)
+            else:
+                headers = {k: v for k, v in self.headers.items() if k != "Expect"}
+                connection.request(self.command, self.path, self.body, headers)
+            response = connection.getresponse()
+            own = ("server", "date", "transfer-encoding", "connection")
+            headers = {k.title(): v for k, v in response.getheaders() if k.lower() not in own}
+            return response.status, response.read(), headers
+
+
+class Front(Server):
+    """Stands before an emulator, to count requests and to add what the real service does.
+
+    It passes on one request at a time, which makes the emulator's conditional writes atomic.
+    """
+
+    def __init__(self, url):
+        self.behind = url.removeprefix("http://")
+        super().__init__(Relay)

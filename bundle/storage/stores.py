@@ -1,0 +1,389 @@
+"""What the file systems of fsspec do differently: versions, conditions, copies and renames.
+
+A store takes keys and raises its client's own errors, which `remote.py` sorts. Only calls that take
+keys literally are used: others expand `[`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import fsspec
+from fsspec.asyn import AsyncFileSystem, sync
+from fsspec.implementations.arrow import ArrowFSWrapper
+
+from bundle import work
+from bundle.storage.backoff import Backoff, Setback
+from bundle.storage.base import Kind
+from bundle.storage.distant import Client, Distant
+
+_STAMP_KEYS = (
+    *("ETag", "etag", "generation", "blob_id", "xet_hash", "sha", "md5"),
+    *("unique", "mtime", "modify", "last_modified", "modificationTime", "created"),
+)
+# S3 allows 10,000 parts, so this bounds a data file at 320 GiB.
+UPLOAD_PART = 32 << 20
+# Above this s3fs copies in parts, so that no request takes too long.
+_LARGEST_SINGLE_COPY = 150 << 20
+_MOST_DELETES_AT_ONCE = 1000
+
+
+class Version(NamedTuple):
+    """One version of an object: its size, and what the store calls it."""
+
+    size: int
+    stamp: str
+
+
+class Replaced(Exception):
+    """The object is not at the version that a request was made for."""
+
+
+def _connect(url: str, options: Mapping[str, Any]) -> Any:
+    return fsspec.core.url_to_fs(url, **options)[0]
+
+
+def _overrides(fs: Any, *methods: str) -> bool:
+    """Whether a file system has its own form of any of these methods."""
+    bases = fsspec.AbstractFileSystem, AsyncFileSystem
+    own = [cls for cls in type(fs).__mro__ if cls not in bases]
+    return any(method in vars(cls) for cls in own for method in methods)
+
+
+class Store:
+    """Any file system. It can be written if it can copy and remove, as an object store does."""
+
+    renames = False
+    """Whether a file is moved by renaming it. Otherwise it is copied, and the old one stays."""
+    copies = True
+    """Whether `copy` works. Otherwise the bytes have to pass through this machine."""
+    has_conditions = False
+    """Whether `put` works."""
+    checks_reads = False
+    """Whether `read` raises in place of giving the bytes of another version."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+
+    @staticmethod
+    def at(url: str, options: Mapping[str, Any]) -> tuple[Store, str]:
+        """The store of a URL, and the URL's key in it."""
+        client = Client(partial(_connect, url, dict(options)))
+        fs = client.connection.fs
+        protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
+        kind = next((_STORES[name] for name in protocols if name in _STORES), Store)
+        # Arrow's file systems share their protocols' names with other clients.
+        return (_Tree if isinstance(fs, ArrowFSWrapper) else kind)(client), fs._strip_protocol(url)
+
+    @property
+    def fs(self) -> Any:
+        """This process's client."""
+        return self.client.connection.fs
+
+    @property
+    def is_threaded(self) -> bool:
+        """Whether several threads may use the client at once."""
+        return True
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether a save can work here."""
+        can_remove = _overrides(self.fs, "rm_file", "_rm_file", "_rm")
+        return can_remove and _overrides(self.fs, "cp_file", "_cp_file")
+
+    # Reading
+
+    def _info(self, key: str) -> Mapping[str, Any]:
+        self.fs.invalidate_cache()
+        return dict(self.fs.info(key))
+
+    def version(self, key: str) -> Version | None:
+        """A file's version now, not as the client remembers it. None for a folder."""
+        info = self._info(key)
+        return Version(int(info["size"]), self._stamp(info)) if info["type"] == "file" else None
+
+    def _stamp(self, info: Mapping[str, Any]) -> str:
+        return " ".join(str(info[key]) for key in _STAMP_KEYS if key in info)
+
+    def kind(self, key: str) -> Kind:
+        """What a key is, or FileNotFoundError."""
+        return "file" if self._info(key)["type"] == "file" else "folder"
+
+    def list(self, key: str) -> Sequence[Mapping[str, Any]]:
+        """The entries under a key now."""
+        self.fs.invalidate_cache()
+        try:
+            return list(self.fs.ls(key, detail=True))
+        finally:
+            # A client's listings would go stale, and answer its own later requests.
+            self.fs.invalidate_cache()
+
+    def read(self, key: str, version: Version, start: int, end: int) -> bytes:
+        """A range of a file."""
+        return bytes(self.fs.cat_file(key, start=start, end=end))
+
+    # Writing
+
+    def create(self, key: str) -> Any:
+        """A file object for a new file."""
+        return self.fs.open(key, "wb", block_size=UPLOAD_PART, **self._upload_options())
+
+    def _upload_options(self) -> dict[str, Any]:
+        # Otherwise closing, even on the way out of an error, would publish what is there.
+        return {"autocommit": False} if self.fs.async_impl else {}
+
+    def finish(self, file: Any) -> None:
+        """Complete what `create` began."""
+        file.close()
+        if self.fs.async_impl:
+            file.commit()
+
+    def abandon(self, file: Any) -> None:
+        """Give up what `create` began."""
+        if not self.fs.async_impl:
+            file.close()
+            return
+        try:
+            file.discard()
+        finally:
+            file.closed = True  # Or the client would upload its buffer when collected.
+
+    def copy(self, source: str, target: str, size: int | None) -> None:
+        """Copy a file inside the store."""
+        self.fs.cp_file(source, target)
+
+    def put(self, key: str, data: bytes | None, expected: Version | None) -> Version | None:
+        """Write a small file, or remove it for None, unless it is not the `expected` version."""
+        raise NotImplementedError
+
+    def remove(self, keys: Sequence[str]) -> None:
+        """Remove those of some files that are there."""
+        tasks = (partial(self._remove_one, key) for key in keys)
+        work.run(tasks, (Distant.threads or 1) if self.fs.async_impl else 1)
+
+    def _remove_one(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(key)
+
+
+class _S3(Store):
+    """Requests of our own, since s3fs sets no conditions and looks before each step."""
+
+    has_conditions = checks_reads = True
+
+    def _address(self, key: str) -> dict[str, str]:
+        bucket, name, version = self.fs.split_path(key)
+        pinned = {"VersionId": version} if version else {}
+        return {"Bucket": bucket, "Key": name, **pinned, **self.fs.req_kw}
+
+    def version(self, key: str) -> Version | None:
+        if not (address := self._address(key))["Key"]:
+            return None
+        head = self.fs.call_s3("head_object", **address)
+        return Version(head["ContentLength"], head.get("ETag") or str(head.get("LastModified")))
+
+    def read(self, key: str, version: Version, start: int, end: int) -> bytes:
+        fs, address = self.fs, self._address(key)
+
+        async def fetch() -> bytes:
+            # Comparing the answer's tag does what `If-Match` would, also where that is ignored.
+            answer = await fs._call_s3("get_object", Range=f"bytes={start}-{end - 1}", **address)
+            try:
+                if answer.get("ETag", version.stamp).strip('"') != version.stamp.strip('"'):
+                    raise Replaced
+                return bytes(await answer["Body"].read())
+            except Replaced:
+                raise
+            except Exception as error:  # The client repeats requests, but not their bodies.
+                raise Setback(f"{type(error).__name__}: {error}") from error
+            finally:
+                answer["Body"].close()
+
+        backoff = Backoff()
+        while True:
+            try:
+                return bytes(sync(fs.loop, fetch))
+            except Setback as setback:
+                if not backoff.wait(setback):
+                    raise
+
+    def copy(self, source: str, target: str, size: int | None) -> None:
+        if size is None or size > _LARGEST_SINGLE_COPY:
+            self.fs.invalidate_cache()
+            super().copy(source, target, size)
+            return
+        bucket, name, _ = self.fs.split_path(source)
+        origin = {"Bucket": bucket, "Key": name}
+        self.fs.call_s3("copy_object", CopySource=origin, **self._address(target))
+        self.fs.invalidate_cache(target)
+
+    def put(self, key: str, data: bytes | None, expected: Version | None) -> Version | None:
+        request: Callable[..., Any] = partial(self.fs.call_s3, "delete_object")
+        if data is not None:
+            request = partial(self.fs.call_s3, "put_object", Body=data)
+        condition = {"IfMatch": expected.stamp} if expected else {"IfNoneMatch": "*"}
+        try:
+            answer = request(**self._address(key), **condition)
+        except OSError as error:
+            if not self._lacks_condition(error, key, expected):
+                raise
+            answer = request(**self._address(key))
+        finally:
+            self.fs.invalidate_cache(key)
+        return None if data is None else Version(len(data), answer.get("ETag", ""))
+
+    def _lacks_condition(self, error: OSError, key: str, expected: Version | None) -> bool:
+        """Whether an error means that this store has no such condition. Raises if one failed."""
+        code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+        if code in ("PreconditionFailed", "412"):
+            # Some stores that speak S3 take no tag for a match.
+            with suppress(FileNotFoundError):
+                if expected and self.version(key) == expected:
+                    return True
+            raise Replaced
+        if code == "ConditionalRequestConflict" or (expected and code in ("NoSuchKey", "404")):
+            raise Replaced
+        return code in ("NotImplemented", "501")
+
+    def remove(self, keys: Sequence[str]) -> None:
+        for start in range(0, len(keys), _MOST_DELETES_AT_ONCE):
+            batch = keys[start : start + _MOST_DELETES_AT_ONCE]
+            if len(batch) <= 2 or not self._remove_batch(batch):
+                super().remove(batch)
+
+    def _remove_batch(self, keys: Sequence[str]) -> bool:
+        """False leaves it to single requests, which every store has, to succeed or to say why."""
+        addresses = [self._address(key) for key in keys]
+        objects = {"Objects": [{"Key": address["Key"]} for address in addresses], "Quiet": True}
+        self.fs.invalidate_cache(keys[0])
+        with suppress(OSError):
+            bucket = addresses[0]["Bucket"]
+            answer = self.fs.call_s3(
+                "delete_objects", Bucket=bucket, Delete=objects, **self.fs.req_kw
+            )
+            return not answer.get("Errors")
+        return False
+
+
+class _Gcs(Store):
+    """Google's store, which numbers the generations of each object."""
+
+    has_conditions = True
+
+    def _stamp(self, info: Mapping[str, Any]) -> str:
+        return str(info["generation"])
+
+    def read(self, key: str, version: Version, start: int, end: int) -> bytes:
+        return bytes(self.fs.cat_file(key, start=start, end=end, generation=version.stamp))
+
+    def put(self, key: str, data: bytes | None, expected: Version | None) -> Version | None:
+        bucket, name, _ = self.fs.split_path(key)
+        call = partial(self.fs.call, ifGenerationMatch=expected.stamp if expected else "0")
+        try:
+            if data is None:
+                call("DELETE", "b/{}/o/{}", bucket, name)
+                return None
+            # The client's own upload does not say which generation it has made.
+            url = self.fs.base.removesuffix("storage/v1/") + f"upload/storage/v1/b/{bucket}/o"
+            headers = {"Content-Type": "application/octet-stream"}
+            made = call(
+                "POST",
+                url,
+                uploadType="media",
+                name=name,
+                data=data,
+                headers=headers,
+                json_out=True,
+            )
+            return Version(len(data), self._stamp(made))
+        except Exception as error:
+            is_gone = expected and isinstance(error, FileNotFoundError)
+            if is_gone or isinstance(error, FileExistsError) or getattr(error, "code", 0) == 412:
+                raise Replaced from error
+            raise
+        finally:
+            self.fs.invalidate_cache(key)
+
+
+class _Azure(Store):
+    """adlfs returns once a copy has begun, while the target may still be empty or partial."""
+
+    copies = False
+
+
+class _Hub(Store):
+    """The Hugging Face hub. Each step of a save would be a commit of its own."""
+
+    is_writable = False
+
+    def _info(self, key: str) -> Mapping[str, Any]:
+        # Clearing the client's caches would have it ask again whether the repository exists.
+        # Without `expand_info` it leaves out the hash of the content.
+        return dict(self.fs.info(key, refresh=True, expand_info=True))
+
+    def list(self, key: str) -> Sequence[Mapping[str, Any]]:
+        return list(self.fs.ls(key, detail=True, refresh=True))
+
+    def read(self, key: str, version: Version, start: int, end: int) -> bytes:
+        with self.fs.open(key, "rb", size=version.size, cache_type="none") as file:
+            file.seek(start)
+            return bytes(file.read(end - start))
+
+
+class _ReadOnly(Store):
+    """A file system whose client cannot put a file in the place of another."""
+
+    is_writable = False
+
+
+class _Tree(Store):
+    """Real folders, in which a rename replaces a file."""
+
+    renames = is_writable = True
+    copies = False
+
+    def _info(self, key: str) -> Mapping[str, Any]:
+        try:
+            return super()._info(key)
+        except NotADirectoryError:
+            raise FileNotFoundError(key) from None
+
+
+class _Sftp(_Tree):
+    """One connection, on which the requests of two threads would take each other's answers."""
+
+    is_threaded = False
+
+    def create(self, key: str) -> Any:
+        return self.fs.open(key, "wb")
+
+
+class _Ftp(_Sftp):
+    """One connection too, and one error code for all that can be wrong with a name."""
+
+    def create(self, key: str) -> Any:
+        return self.fs.open(key, "wb", block_size=UPLOAD_PART)
+
+    def read(self, key: str, version: Version, start: int, end: int) -> bytes:
+        with self.fs.open(key, "rb", cache_type="none") as file:
+            file.seek(start)
+            return bytes(file.read(end - start))
+
+    def _remove_one(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            self._info(key)
+            self.fs.rm_file(key)
+
+
+_STORES: dict[str, type[Store]] = {
+    "s3": _S3,
+    "gcs": _Gcs,
+    "abfs": _Azure,
+    "hf": _Hub,
+    "webhdfs": _ReadOnly,
+    "sftp": _Sftp,
+    "ftp": _Ftp,
+}
