@@ -68,6 +68,7 @@ class _Visit:
             _sorting_errors(path),
             nullcontext() if store.is_threaded else store.client.connection.lock,
         ):
+            store.revive()
             yield store
 
     @contextmanager
@@ -134,8 +135,8 @@ class RemoteSink(Sink):
                 self._file.write(bytes(data[start : start + UPLOAD_PART // 8]))
 
     def finish(self, durable: bool) -> None:
-        with self._visit.request(self._path) as store:
-            store.finish(self._file)
+        with self._visit.request(self._path):
+            self._file.close()
         self._finished = True
 
     def abandon(self) -> None:

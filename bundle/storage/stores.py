@@ -6,6 +6,7 @@ keys literally are used: others expand `[`.
 
 from __future__ import annotations
 
+import ftplib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import fsspec
 from fsspec.asyn import AsyncFileSystem, sync
 from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.spec import AbstractBufferedFile
 
 from bundle import work
 from bundle.storage.backoff import Backoff, Setback
@@ -60,6 +62,8 @@ class Store:
     """Whether a file is moved by renaming it. Otherwise it is copied, and the old one stays."""
     copies = True
     """Whether `copy` works. Otherwise the bytes have to pass through this machine."""
+    is_threaded = True
+    """Whether several threads may use the client at once."""
     has_conditions = False
     """Whether `put` works."""
     checks_reads = False
@@ -84,15 +88,13 @@ class Store:
         return self.client.connection.fs
 
     @property
-    def is_threaded(self) -> bool:
-        """Whether several threads may use the client at once."""
-        return True
-
-    @property
     def is_writable(self) -> bool:
         """Whether a save can work here."""
         can_remove = _overrides(self.fs, "rm_file", "_rm_file", "_rm")
         return can_remove and _overrides(self.fs, "cp_file", "_cp_file")
+
+    def revive(self) -> None:
+        """Connect again if the server has hung up, where the client does not see to that."""
 
     # Reading
 
@@ -128,22 +130,12 @@ class Store:
     # Writing
 
     def create(self, key: str) -> Any:
-        """A file object for a new file."""
-        return self.fs.open(key, "wb", block_size=UPLOAD_PART, **self._upload_options())
-
-    def _upload_options(self) -> dict[str, Any]:
-        # Otherwise closing, even on the way out of an error, would publish what is there.
-        return {"autocommit": False} if self.fs.async_impl else {}
-
-    def finish(self, file: Any) -> None:
-        """Complete what `create` began."""
-        file.close()
-        if self.fs.async_impl:
-            file.commit()
+        """A file object for a new file, which closing completes."""
+        return self.fs.open(key, "wb", block_size=UPLOAD_PART)
 
     def abandon(self, file: Any) -> None:
-        """Give up what `create` began."""
-        if not self.fs.async_impl:
+        """Give up what `create` began. Closing it would complete the upload."""
+        if not isinstance(file, AbstractBufferedFile):
             file.close()
             return
         try:
@@ -324,6 +316,10 @@ class _Hub(Store):
         # Without `expand_info` it leaves out the hash of the content.
         return dict(self.fs.info(key, refresh=True, expand_info=True))
 
+    def kind(self, key: str) -> Kind:
+        # For a repository's top, `expand_info` would fetch the whole history.
+        return "file" if self.fs.info(key, refresh=True)["type"] == "file" else "folder"
+
     def list(self, key: str) -> Sequence[Mapping[str, Any]]:
         return list(self.fs.ls(key, detail=True, refresh=True))
 
@@ -357,15 +353,29 @@ class _Sftp(_Tree):
 
     is_threaded = False
 
+    def revive(self) -> None:
+        transport = self.fs.client.get_transport()
+        if not (transport and transport.is_active()):
+            self.fs._connect()
+
     def create(self, key: str) -> Any:
+        # Without a buffer, each write reports its own failure.
         return self.fs.open(key, "wb")
 
 
-class _Ftp(_Sftp):
+class _Ftp(_Tree):
     """One connection too, and one error code for all that can be wrong with a name."""
 
-    def create(self, key: str) -> Any:
-        return self.fs.open(key, "wb", block_size=UPLOAD_PART)
+    is_threaded = False
+
+    def revive(self) -> None:
+        try:
+            self.fs.ftp.voidcmd("NOOP")
+        except ftplib.all_errors:
+            self.fs.ftp.close()
+            self.fs._connect()
+            if self.fs.tls is True:
+                self.fs.ftp.prot_p()
 
     def read(self, key: str, version: Version, start: int, end: int) -> bytes:
         with self.fs.open(key, "rb", cache_type="none") as file:

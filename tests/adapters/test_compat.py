@@ -75,6 +75,16 @@ def test_the_iterator_waits_for_new_checkpoints(tmp_path):
     assert list(seen) == [f"{tmp_path}/m-1", f"{tmp_path}/m-2"]
 
 
+@pytest.mark.parametrize("timeout", [None, 0])
+def test_the_iterator_asks_timeout_fn_after_each_checkpoint_too(tmp_path, timeout):
+    bundle.save(tmp_path / "m-1", {"step": 1}, update_state=True)
+    seen = []
+    for path in compat.checkpoints_iterator(tmp_path, timeout=timeout, timeout_fn=lambda: True):
+        seen.append(path)
+        bundle.save(tmp_path / "m-2", {"step": 2}, update_state=True)
+    assert seen == [f"{tmp_path}/m-1"]
+
+
 def test_a_folders_state_file_comes_first_as_in_tensorflow(copy_of):
     folder = copy_of("saved_model")
     bundle.save(folder / "ckpt", {"a": 1}, update_state=True)

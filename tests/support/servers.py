@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
+from copy import copy
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -84,6 +85,10 @@ class Handler(Answering, SimpleHTTPRequestHandler):
     def do_HEAD(self):
         if self._admit():
             super().do_HEAD() if self.server.head else self.send_error(405)
+
+    def do_POST(self):
+        if self._admit():
+            self.send_error(405)
 
     def do_GET(self):
         server, path = self.server, self.translate_path(self.path)
@@ -168,7 +173,7 @@ class Relay(Answering):
 
     def relay(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.log.append(self)
+        self.server.log.append(copy(self))  # One handler serves all requests of a connection.
         if not self.server.intercept(self):
             with self.server.lock:
                 response = self.forward()

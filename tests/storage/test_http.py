@@ -1,0 +1,387 @@
+"""Web servers as they really are: busy, slow, behind proxies and redirects, and wrong."""
+
+import base64
+import gzip
+import random
+import shutil
+import threading
+import time
+import traceback
+import zlib
+from types import SimpleNamespace
+
+import aiohttp
+import pytest
+from support.checkpoints import FIXTURES, layers, same
+from support.servers import Front, WebServer, free_port
+
+import bundle
+from bundle import compat
+from bundle.storage import backoff, http
+
+TENSORS = layers(40, 10_000)
+
+
+@pytest.fixture
+def url(web, prefix):
+    bundle.save(prefix, TENSORS, max_shard_size="400kB", durable=False, update_state=True)
+    return f"{web.url}/ckpt"
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each wait before another attempt, which take no time."""
+    waits = []
+    clock = SimpleNamespace(sleep=waits.append, monotonic=lambda: sum(waits))
+    monkeypatch.setattr(backoff, "time", clock)
+    return waits
+
+
+def data_requests(server):
+    return [request for request in server.log if ".data" in request.path]
+
+
+def cut(request):
+    """Begin a right answer, and hang up halfway."""
+    whole, wanted = request.content(), request.wanted()
+    if whole is None or request.command == "HEAD":
+        return True
+    if wanted and request.server.ranges:
+        return request.answer_range(whole, *wanted, sent=(wanted[1] - wanted[0]) // 2)
+    return request.answer(200, whole, sent=len(whole) // 2)
+
+
+# Failures
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_load_completes_although_one_request_in_five_fails(web, url, ranges, seed):
+    chance, failed = random.Random(seed), []
+    faults = [429, 500, 502, 503, "cut", "hang up"]
+
+    def misbehave(request):
+        if chance.random() >= 1 / 5:
+            return False
+        failed.append(fault := chance.choice(faults))
+        return cut(request) if fault == "cut" else fault == "hang up" or request.answer(fault)
+
+    web.intercept, web.ranges = misbehave, ranges
+    for path in (url, web.url):
+        assert same(bundle.load(path), TENSORS)
+        assert bundle.verify(path).ok
+    assert len(failed) > 5
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_cut_body_is_resumed(web, prefix, ranges):
+    bundle.save(prefix, TENSORS)
+    web.ranges = ranges
+    web.intercept = lambda r: len(data_requests(web)) in (2, 3) and ".data" in r.path and cut(r)
+    assert same(bundle.load(f"{web.url}/ckpt"), TENSORS)
+    starts = [request.wanted()[0] for request in data_requests(web)[1:]]
+    assert starts == [0, 800_000, 1_200_000 if ranges else 800_000]
+
+
+def test_a_server_that_cuts_every_answer_still_gets_there(web, url):
+    web.intercept = lambda r: r.wanted() and r.answer_range(r.content(), *r.wanted(), sent=30_000)
+    assert same(bundle.load(url), TENSORS)
+
+
+def test_the_waits_grow_and_come_to_an_end(web, url, waits, monkeypatch):
+    monkeypatch.setattr(backoff, "_FIRST_WAIT", 1)
+    monkeypatch.setattr(backoff, "_LONGEST_WAIT", 8)
+    web.intercept = lambda request: request.answer(503)
+    state = random.getstate()
+    with pytest.raises(ConnectionError, match="HTTP 503"):
+        bundle.open(url)
+    longest = [1, 2, 4, 8, 8, 8, 8, 8]
+    assert all(most / 2 <= wait <= most for wait, most in zip(waits, longest, strict=True))
+    assert random.getstate() == state
+
+
+def test_what_cannot_pass_is_not_tried_for_long(web, url, waits):
+    web.intercept = lambda request: request.answer(400)
+    with pytest.raises(ConnectionError, match="HTTP 400"):
+        bundle.open(url)
+    assert waits == []
+    with pytest.raises(ConnectionError):
+        bundle.open(f"http://127.0.0.1:{free_port()}/ckpt")
+    assert len(waits) == 2
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_is_honoured(web, url, waits, as_date):
+    def busy(request):
+        asked = request.date_time_string(time.time() + 120) if as_date else 120
+        return request.number <= 2 and request.answer(429, headers={"Retry-After": asked})
+
+    web.intercept = busy
+    assert same(bundle.load(url), TENSORS)
+    assert waits == pytest.approx([120, 120], abs=1.1)
+
+
+def test_a_wait_of_an_hour_is_reported_and_not_sat_out(web, url, waits):
+    web.intercept = lambda request: request.answer(429, headers={"Retry-After": 3600})
+    with pytest.raises(ConnectionError, match="wait of 3,600 s"):
+        bundle.open(url)
+    assert waits == []
+
+
+def test_idle_time_is_limited_and_total_time_is_not(web, url, monkeypatch):
+    monkeypatch.setattr(http, "_IDLE_SECONDS", 0.5)
+    monkeypatch.setattr(backoff, "_PATIENCE", 0.5)
+    monkeypatch.setattr(aiohttp.client, "DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=0.5))
+    options = {"storage_options": {"skip_instance_cache": True}}
+    over = threading.Event()
+
+    def trickle(request):
+        if ".data" not in request.path or not (wanted := request.wanted()):
+            return False
+        request.answer_range(request.content(), *wanted, sent=0)
+        for start in range(*wanted, 2000):
+            time.sleep(0.05)
+            request.wfile.write(request.content()[start : start + 2000])
+        return True
+
+    web.intercept = trickle
+    assert same(bundle.load(url, "t0000", **options)["t0000"], TENSORS["t0000"])
+    assert [request.command for request in data_requests(web)] == ["HEAD", "GET"]
+    web.intercept = lambda r: ".data" in r.path and r.wanted() and cut(r) and over.wait(30)
+    with pytest.raises(ConnectionError, match="sent nothing for too long"):
+        bundle.load(url, "t0000", **options)
+    over.set()
+
+
+def test_a_listing_that_fails_counts_only_if_nothing_is_found(web, url, tmp_path):
+    web.intercept = lambda request: request.path == "/" and request.answer(500)
+    assert bundle.verify(url).ok
+    (tmp_path / "checkpoint").unlink()
+    with pytest.raises(ConnectionError, match="HTTP 500"):
+        bundle.open(web.url)
+
+
+# Proxies and redirects
+
+
+def test_the_proxy_variables(web, url, monkeypatch):
+    def relay(request):
+        request.path = request.path.removeprefix(web.url)
+
+    with Front(web.url) as proxy:
+        proxy.intercept = relay
+        monkeypatch.setenv("http_proxy", proxy.url.replace("://", "://dummy:secret@"))
+        assert same(bundle.load(url), TENSORS)
+        assert not proxy.log
+        monkeypatch.setenv("no_proxy", "")
+        web.log.clear()
+        assert same(bundle.load(url), TENSORS)
+        assert len(proxy.log) == len(web.log) > 0
+        assert proxy.log[0].headers["Proxy-Authorization"] == "Basic ZHVtbXk6c2VjcmV0"
+
+
+SIGNATURE = "sig=a%2Fb%3D%7e%2B&type=%3Bx%3a"
+
+
+@pytest.fixture
+def hub(web, url, tmp_path):
+    """A server that sends every request on to `web`, with a signature for that one method."""
+
+    def query(request):
+        return f"{SIGNATURE}&for={request.command}&era={hub.era}"
+
+    with WebServer(tmp_path / "nothing") as hub:
+        hub.era = 0
+        hub.intercept = lambda r: r.answer(
+            302, headers={"Location": f"{web.url}{r.path}?{query(r)}"}
+        )
+        web.intercept = lambda r: r.path.partition("?")[2] != query(r) and r.answer(403)
+        yield hub
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_redirect_is_followed_verbatim_and_once_until_it_expires(hub, verify):
+    with bundle.open(f"{hub.url}/ckpt", verify=verify) as checkpoint:
+        for hub.era in range(2):
+            for name in list(TENSORS)[:10]:
+                assert same(checkpoint[name][5:9], TENSORS[name][5:9])
+    assert [request.command for request in data_requests(hub)] == ["HEAD", "GET", "GET"]
+
+
+def test_a_query_is_sent_verbatim(web, url):
+    web.intercept = lambda r: not r.path.endswith(f"?{SIGNATURE}") and r.answer(403)
+    assert same(bundle.load(f"{url}?{SIGNATURE}"), TENSORS)
+
+
+BASIC = {"Authorization": "Basic ZHVtbXk6ZHVtbXk="}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"headers": BASIC}, {"client_kwargs": {"headers": BASIC}}], ids=str
+)
+def test_a_login_is_not_passed_on_to_another_server(web, hub, options):
+    url = hub.url if options else hub.url.replace("://", "://dummy:dummy@")
+    assert same(bundle.load(f"{url}/ckpt", storage_options=options), TENSORS)
+    assert {request.headers["Authorization"] for request in hub.log} == {*BASIC.values()}
+    assert {request.headers["Authorization"] for request in web.log} == {None}
+
+
+@pytest.mark.parametrize(
+    ("location", "message"), [("/ckpt.index?key=secret", "redirects"), ("ftp://127.0.0.1/x", "ftp")]
+)
+def test_redirects_that_lead_nowhere(web, url, location, message):
+    web.intercept = lambda request: request.answer(302, headers={"Location": location})
+    with pytest.raises(ConnectionError, match=message):
+        bundle.open(url)
+    assert web.requests < 30
+
+
+# Wrong lengths
+
+
+def forced_gzip(request, packed_ranges=True, compress=gzip.compress, name="gzip"):
+    if (whole := request.content()) is None:
+        return False
+    headers, wanted = {"Content-Encoding": name}, request.wanted()
+    if wanted and packed_ranges:
+        return request.answer_range(compress(whole), *wanted, headers=headers)
+    return request.answer(200, compress(whole), headers)
+
+
+def unknown_total(request, length=True):
+    whole, wanted = request.content(), request.wanted()
+    if request.command == "HEAD" or whole is None:
+        return request.answer(405 if request.command == "HEAD" else 404)
+    if wanted:
+        return request.answer_range(whole, *wanted, total="*")
+    return request.answer(200, whole, {} if length else {"Content-Length": None})
+
+
+QUIRKS = {
+    "gzip, with ranges of it": forced_gzip,
+    "gzip, without ranges": lambda r: forced_gzip(r, packed_ranges=False),
+    "gzip, but not in HEAD": lambda r: r.command == "GET" and forced_gzip(r),
+    "gzip in two members": lambda r: forced_gzip(
+        r, compress=lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:])
+    ),
+    "deflate": lambda r: forced_gzip(r, compress=zlib.compress, name="deflate"),
+    "HEAD of length 0": lambda r: r.command == "HEAD" and r.answer(200),
+    "HEAD that fails": lambda r: r.command == "HEAD" and r.answer(500),
+    "no total": unknown_total,
+    "no total and no length": lambda r: unknown_total(r, length=False),
+    "short ranges": lambda r: (
+        (w := r.wanted()) and r.answer_range(r.content(), w[0], min(w[1], w[0] + 99_999))
+    ),
+    "wide ranges": lambda r: (
+        (w := r.wanted()) and r.answer_range(r.content(), w[0] // 4096 * 4096, w[1] + 77)
+    ),
+    "another tag in GET": lambda r: (
+        (w := r.wanted()) and r.answer_range(r.content(), *w, headers={"ETag": '"other"'})
+    ),
+}
+
+
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_an_intact_checkpoint_is_never_called_truncated(web, url, quirk, tmp_path):
+    web.intercept = QUIRKS[quirk]
+    assert bundle.verify(url).ok
+    assert same(bundle.load(url, "t0003")["t0003"], TENSORS["t0003"])
+    assert not bundle.convert(url, tmp_path / "copy", skip_damaged=True).lost
+    assert same(bundle.load(tmp_path / "copy"), TENSORS)
+
+
+def test_an_unknown_total_still_allows_ranges(web, url):
+    web.intercept = unknown_total
+    bundle.load(url, "t0003")
+    assert data_requests(web)[-1].wanted() == (120_000, 160_000)
+
+
+LIES = {
+    "cut gzip": lambda r: forced_gzip(r, compress=lambda data: gzip.compress(data)[:-999]),
+    "brotli": lambda r: forced_gzip(r, name="br"),
+    "a short HEAD": lambda r: r.command == "HEAD" and r.answer(200, b"12345"),
+    "another range": lambda r: (w := r.wanted()) and r.answer_range(r.content(), w[0] + 1, w[1]),
+}
+
+
+@pytest.mark.parametrize("lie", LIES)
+def test_what_cannot_be_made_sense_of_is_the_servers_fault(web, url, lie, tmp_path):
+    web.intercept = lambda request: ".data" in request.path and LIES[lie](request)
+    with pytest.raises(ConnectionError):
+        bundle.convert(url, tmp_path / "copy", skip_damaged=True)
+
+
+def test_a_file_that_is_really_short_or_empty_is_truncated(web, url, tmp_path):
+    for size in (1000, 0):
+        shard = next(tmp_path.glob("*.data-00000-*"))
+        shard.write_bytes(shard.read_bytes()[:size])
+        web.intercept = lambda r: r.content() == b"" and r.wanted() and r.answer(416)
+        assert [problem.kind for problem in bundle.verify(url).problems] == ["truncated"]
+
+
+def test_a_replaced_file_is_noticed_by_the_answer_itself(web, prefix):
+    def tagged(request):
+        if (whole := request.content()) is None:
+            return False
+        tag = {"ETag": f'"{zlib.crc32(whole)}"'}
+        wanted = request.wanted()
+        return request.answer_range(whole, *wanted, headers=tag) if wanted else request.answer(200, whole, tag)
+
+    web.intercept = tagged
+    bundle.save(prefix, {"w": [1, 2]})
+    with bundle.open(f"{web.url}/ckpt", verify=False) as checkpoint:
+        assert checkpoint["w"].read().tolist() == [1, 2]
+        bundle.save(prefix, {"w": [3, 4]})
+        with pytest.raises(bundle.CheckpointReplacedError):
+            checkpoint["w"].read()
+
+
+# Identity and secrets
+
+
+@pytest.mark.parametrize("by", ["query", "login", "header"])
+def test_the_query_and_the_login_are_part_of_a_files_identity(web, tmp_path, by):
+    for version in (1, 2):
+        bundle.save(tmp_path / f"v{version}/run/ckpt", {"w": version}, update_state=True)
+
+    def choose(request):
+        login = base64.b64decode(request.headers.get("Authorization", "Basic ")[6:]).decode()
+        path, _, query = request.path.partition("?ref=")
+        request.path = f"/{query or login[:2] or request.headers['Ref']}{path}"
+        # Neither the size nor a date tells the versions apart.
+        return (whole := request.content()) is not None and request.answer(200, whole)
+
+    web.intercept = choose
+    for version in (1, 2, 1):
+        site = web.url.replace("://", f"://v{version}:dummy@") if by == "login" else web.url
+        query = f"?ref=v{version}" if by == "query" else ""
+        options = {"storage_options": {"headers": {"Ref": f"v{version}"}} if by == "header" else {}}
+        latest = compat.latest_checkpoint(f"{site}/run{query}", **options)
+        assert latest == f"{site}/run/ckpt{query}"
+        for path in (latest, f"{site}/run{query}", f"{site}/run/{query}"):
+            assert compat.load_variable(path, "w", **options) == version
+
+
+def test_two_revisions_are_two_sources(web, tmp_path):
+    for version in (1, 3):
+        bundle.save(tmp_path / f"v{version}/ckpt", {"w": float(version)})
+    web.intercept = lambda r: setattr(r, "path", "/{2}{0}".format(*r.path.partition("?ref=")))
+    sources = [f"{web.url}/ckpt?ref=v1", f"{web.url}/ckpt.index?ref=v3"]
+    bundle.average(sources, tmp_path / "mean")
+    assert bundle.load(tmp_path / "mean") == {"w": 2}
+
+
+@pytest.mark.parametrize("answer", [b"HTTP/1.1 403 No\r\n\r\n", b"not HTTP\r\n\r\n", b""])
+def test_no_traceback_shows_a_login_or_a_query(web, answer):
+    web.intercept = lambda request: request.wfile.write(answer) or True
+    path = web.url.replace("://", "://dummy:secret@") + "/ckpt?key=secret"
+    with pytest.raises(OSError, match=f"{web.url}/ckpt") as caught:
+        bundle.open(path)
+    assert "secret" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_an_archive_without_an_ending_on_the_web(web, tmp_path):
+    shutil.move(shutil.make_archive(tmp_path / "a", "zip", FIXTURES, "training"), tmp_path / "noext")
+    assert same(
+        bundle.load(f"{web.url}/noext/training/ckpt-2"), bundle.load(FIXTURES / "training/ckpt-2")
+    )
