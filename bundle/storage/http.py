@@ -29,6 +29,7 @@ from yarl import URL
 from bundle.storage.backoff import Setback
 from bundle.storage.base import absent
 from bundle.storage.distant import Client, Doubts, bad_options, failure
+from bundle.storage.spool import Spool
 
 _IDLE_SECONDS = 30.0
 _STEP = 1 << 20
@@ -90,6 +91,11 @@ class Site:
         self._has_answered = False
         self.identity: str = tokenize(login, query, {**options, "get_client": None})
         self.doubts = Doubts()
+        self.measured: dict[tuple[str, str], Spool] = {}
+        """The last file that had to be downloaded to learn its size, by its path and stamp."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "measured": {}}
 
     def request(
         self, method: str, path: str, headers: Mapping[str, str] = {}, target: URL | None = None

@@ -127,6 +127,12 @@ class Store:
         """A range of a file."""
         return bytes(self.fs.cat_file(key, start=start, end=end))
 
+    def _seek_and_read(self, key: str, start: int, end: int, **options: Any) -> bytes:
+        """For clients whose `cat_file` would read megabytes ahead, or fails at a range from 0."""
+        with self.fs.open(key, "rb", cache_type="none", **options) as file:
+            file.seek(start)
+            return bytes(file.read(end - start))
+
     # Writing
 
     def create(self, key: str) -> Any:
@@ -324,13 +330,11 @@ class _Hub(Store):
         return list(self.fs.ls(key, detail=True, refresh=True))
 
     def read(self, key: str, version: Version, start: int, end: int) -> bytes:
-        with self.fs.open(key, "rb", size=version.size, cache_type="none") as file:
-            file.seek(start)
-            return bytes(file.read(end - start))
+        return self._seek_and_read(key, start, end, size=version.size)
 
 
-class _ReadOnly(Store):
-    """A file system whose client cannot put a file in the place of another."""
+class _WebHdfs(Store):
+    """WebHDFS, whose client does not notice when a rename onto a file is refused."""
 
     is_writable = False
 
@@ -346,6 +350,9 @@ class _Tree(Store):
             return super()._info(key)
         except NotADirectoryError:
             raise FileNotFoundError(key) from None
+
+    def read(self, key: str, version: Version, start: int, end: int) -> bytes:
+        return self._seek_and_read(key, start, end)
 
 
 class _Sftp(_Tree):
@@ -377,11 +384,6 @@ class _Ftp(_Tree):
             if self.fs.tls is True:
                 self.fs.ftp.prot_p()
 
-    def read(self, key: str, version: Version, start: int, end: int) -> bytes:
-        with self.fs.open(key, "rb", cache_type="none") as file:
-            file.seek(start)
-            return bytes(file.read(end - start))
-
     def _remove_one(self, key: str) -> None:
         with suppress(FileNotFoundError):
             self._info(key)
@@ -393,7 +395,7 @@ _STORES: dict[str, type[Store]] = {
     "gcs": _Gcs,
     "abfs": _Azure,
     "hf": _Hub,
-    "webhdfs": _ReadOnly,
+    "webhdfs": _WebHdfs,
     "sftp": _Sftp,
     "ftp": _Ftp,
 }

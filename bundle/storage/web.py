@@ -49,7 +49,7 @@ class WebFile(File):
         elif response.total is not None:
             self.size = response.total
         else:
-            self._download = Spool(self._stream(0, math.inf, response))
+            self._download = self._measured(response)
             self.size = self._download.extend(math.inf)
         response.close()
         self._known_size = self.size
@@ -58,6 +58,16 @@ class WebFile(File):
     def _start_afresh(self) -> None:
         self._download = None
         self._asking, self._owner = threading.Lock(), os.getpid()
+
+    def _measured(self, response: Response) -> Spool:
+        """The whole file. It is kept, since a search opens the file that it finds several times."""
+        key = self._path, response.stamp or ""
+        if not (download := self._site.measured.get(key)):
+            download = Spool(self._stream(0, math.inf, response))
+            download.extend(math.inf)
+            self._site.measured = {key: download} if response.stamp else {}
+        self._has_unstamped_reads = False
+        return download
 
     def _describe(self) -> Response:
         """A response that tells the file's size, or else one that has the whole file."""

@@ -290,6 +290,16 @@ def test_an_intact_checkpoint_is_never_called_truncated(web, url, quirk, tmp_pat
     assert same(bundle.load(tmp_path / "copy"), TENSORS)
 
 
+def test_a_file_of_unknown_size_is_downloaded_once(web, prefix, monkeypatch):
+    bundle.save(prefix, TENSORS, format="v1")
+    packed, headers = gzip.compress(prefix.read_bytes()), {"Content-Encoding": "gzip", "ETag": "1"}
+    web.intercept = lambda r: r.path == "/ckpt" and r.answer(200, packed, headers)
+    bodies, body = [], http.Response.body
+    monkeypatch.setattr(http.Response, "body", lambda self: bodies.append(self) or body(self))
+    assert same(bundle.load(f"{web.url}/ckpt"), TENSORS)
+    assert len(bodies) == 1
+
+
 def test_an_unknown_total_still_allows_ranges(web, url):
     web.intercept = unknown_total
     bundle.load(url, "t0003")
@@ -325,7 +335,11 @@ def test_a_replaced_file_is_noticed_by_the_answer_itself(web, prefix):
             return False
         tag = {"ETag": f'"{zlib.crc32(whole)}"'}
         wanted = request.wanted()
-        return request.answer_range(whole, *wanted, headers=tag) if wanted else request.answer(200, whole, tag)
+        return (
+            request.answer_range(whole, *wanted, headers=tag)
+            if wanted
+            else request.answer(200, whole, tag)
+        )
 
     web.intercept = tagged
     bundle.save(prefix, {"w": [1, 2]})
@@ -381,7 +395,9 @@ def test_no_traceback_shows_a_login_or_a_query(web, answer):
 
 
 def test_an_archive_without_an_ending_on_the_web(web, tmp_path):
-    shutil.move(shutil.make_archive(tmp_path / "a", "zip", FIXTURES, "training"), tmp_path / "noext")
+    shutil.move(
+        shutil.make_archive(tmp_path / "a", "zip", FIXTURES, "training"), tmp_path / "noext"
+    )
     assert same(
         bundle.load(f"{web.url}/noext/training/ckpt-2"), bundle.load(FIXTURES / "training/ckpt-2")
     )

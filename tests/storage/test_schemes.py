@@ -5,6 +5,7 @@ import hashlib
 import json
 import multiprocessing
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -235,6 +236,7 @@ def check_in_children_and_parent(checkpoint):
         child.kill()
     assert [child.exitcode for child in children] == [0, 0]
     check()
+    assert same(pickle.loads(pickle.dumps(checkpoint))["t0001"].read(), TENSORS["t0001"])
 
 
 @forks

@@ -80,7 +80,9 @@ def without_listing(request):
     if "list-type" in request.path:
         return s3_error(request, 403, "AccessDenied")
     response = request.forward()
-    return s3_error(request, 403, "AccessDenied") if response[0] == 404 else request.answer(*response)
+    return (
+        s3_error(request, 403, "AccessDenied") if response[0] == 404 else request.answer(*response)
+    )
 
 
 @pytest.fixture(params=["s3", "cdn"])

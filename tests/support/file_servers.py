@@ -58,7 +58,9 @@ class _Files(paramiko.SFTPServerInterface):
     @_answering
     def open(self, path, flags, attributes):
         handle = paramiko.SFTPHandle(flags)
-        handle.readfile = handle.writefile = self._at(path).open("wb" if flags & os.O_WRONLY else "rb")
+        handle.readfile = handle.writefile = self._at(path).open(
+            "wb" if flags & os.O_WRONLY else "rb"
+        )
         return handle
 
     @_answering
