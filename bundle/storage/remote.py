@@ -30,7 +30,7 @@ def _sorting_errors(path: str) -> Iterator[None]:
     """Sort a client's many errors into absence, refusal and failure."""
     try:
         yield
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         raise absent(path) from None
     except (Replaced, ImportError):
         raise
@@ -232,7 +232,7 @@ class RemoteFolder(Distant):
     def make(self, durable: bool) -> None:
         self._check_writable()
         # In an object store this would create the bucket, and nothing else is needed.
-        if not self.fs.async_impl:
+        if not self.fs.async_impl and self._key.strip("/"):
             with self._visit.request(self.path) as store:
                 store.fs.invalidate_cache()
                 store.fs.makedirs(self._key, exist_ok=True)

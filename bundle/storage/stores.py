@@ -345,12 +345,6 @@ class _Tree(Store):
     renames = is_writable = True
     copies = False
 
-    def _info(self, key: str) -> Mapping[str, Any]:
-        try:
-            return super()._info(key)
-        except NotADirectoryError:
-            raise FileNotFoundError(key) from None
-
     def read(self, key: str, version: Version, start: int, end: int) -> bytes:
         return self._seek_and_read(key, start, end)
 
