@@ -169,6 +169,14 @@ class Folder(ABC):
         except FileNotFoundError:
             return None
 
+    def modified(self, name: str) -> float | None:
+        """When a name's content last changed, in Unix seconds, if that is known."""
+        return None
+
+    def is_locked(self, name: str) -> bool | None:
+        """Whether someone holds a lock now; None if there is no telling. Nothing is changed."""
+        return None
+
     def _read_only(self) -> UnsupportedError:
         return UnsupportedError(
             "this place can be read but not written", kind="read-only", file=self.path

@@ -78,6 +78,14 @@ class Lease:
             time.sleep(pause(attempt))
         return False
 
+    def is_taken(self) -> bool | None:
+        """Whether someone holds the lock. None if it is absent: not every writer takes one."""
+        try:
+            version, content = self._look()
+        except Conflict:
+            return True
+        return None if version is None else not _is_abandoned(content)
+
     def _look(self) -> tuple[Hashable | None, bytes]:
         try:
             file = self._folder.open(self._name)

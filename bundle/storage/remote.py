@@ -223,6 +223,20 @@ class RemoteFolder(Distant):
     def open(self, name: str) -> File:
         return RemoteFile(self._visit, self.key(name), self.join(name))
 
+    def modified(self, name: str) -> float | None:
+        if self.kind(name) != "file":
+            return None
+        with (
+            suppress(FileNotFoundError),
+            self._visit.request(self.join(name)) as store,
+            suppress(NotImplementedError),
+        ):
+            return float(store.fs.modified(self.key(name)).timestamp())
+        return None
+
+    def is_locked(self, name: str) -> bool | None:
+        return Lease(self, name).is_taken() if self.can_swap else None
+
     # Writing
 
     def _check_writable(self) -> None:

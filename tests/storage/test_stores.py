@@ -263,6 +263,9 @@ def test_a_held_lock_is_renewed(bucket, monkeypatch):
             assert time.monotonic() < deadline
         with bucket.folder.lock("lock", wait=False) as is_free:
             assert not is_free
+        assert bucket.folder.is_locked("lock")
+        assert bucket.folder.modified("lock") == pytest.approx(time.time(), abs=600)
+    assert bucket.folder.is_locked("lock") is bucket.folder.modified("lock") is None
     assert bucket.folder.list() == {}
 
 
