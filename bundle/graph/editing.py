@@ -1,7 +1,7 @@
 """Making object graphs that TensorFlow restores: new, changed and joined ones."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from bundle.graph import paths
 from bundle.graph.objects import Node, ObjectGraph, keys_of
@@ -9,20 +9,52 @@ from bundle.graph.paths import Path
 from bundle.pb import checkpoint_pb2 as pb
 
 
-def build(objects: Iterable[tuple[Path, bool]]) -> bytes:
-    """The graph of a tree, from each object's path and whether it is a variable, parents first."""
-    graph = pb.TrackableObjectGraph()
-    ids: dict[Path, int] = {}
-    for path, is_variable in objects:
-        ids[path] = len(graph.nodes)
-        node = graph.nodes.add()
-        if path:
-            graph.nodes[ids[path[:-1]]].children.add(node_id=ids[path], local_name=path[-1])
-        if is_variable:
-            key = paths.key_for(path)
-            node.attributes.add(name=paths.VARIABLE, full_name="Variable", checkpoint_key=key)
-    _mark_values(graph)
-    return graph.SerializeToString()
+class Builder:
+    """A new graph. Nodes are numbered in the order in which their paths first come."""
+
+    def __init__(self) -> None:
+        self._graph = pb.TrackableObjectGraph()
+        self._graph.nodes.add()
+        self._ids: dict[Path, int] = {(): 0}
+
+    def add_object(self, path: Path) -> int:
+        """Make sure of a node at a path, and of those above it. Returns its id."""
+        if path not in self._ids:
+            parent = self.add_object(path[:-1])
+            self._ids[path] = len(self._graph.nodes)
+            self._graph.nodes.add()
+            self._graph.nodes[parent].children.add(node_id=self._ids[path], local_name=path[-1])
+        return self._ids[path]
+
+    def add_variable(self, path: Path) -> str:
+        """Add a variable. Returns the key for its value."""
+        return self._give_value(self.add_object(path), paths.key_for(path))
+
+    def add_slot(self, variable: Path, optimizer: Path, name: str) -> str:
+        """Add what an optimizer keeps for a variable. Returns the key for its value."""
+        owner, original = self.add_object(optimizer), self.add_object(variable)
+        id = len(self._graph.nodes)
+        self._graph.nodes.add()
+        self._graph.nodes[owner].slot_variables.add(
+            original_variable_node_id=original, slot_name=name, slot_variable_node_id=id
+        )
+        return self._give_value(id, paths.slot_key(variable, optimizer, name))
+
+    def _give_value(self, id: int, key: str) -> str:
+        attributes = self._graph.nodes[id].attributes
+        attributes.add(name=paths.VARIABLE, full_name="Variable", checkpoint_key=key)
+        return key
+
+    def add_attribute(self, path: Path, name: str, ending: str) -> None:
+        """Give an object an attribute, whose tensors' keys begin with its path and `ending`."""
+        attributes = self._graph.nodes[self.add_object(path)].attributes
+        if all(attribute.name != name for attribute in attributes):
+            attributes.add(name=name, checkpoint_key=paths.key_for(path, ending))
+
+    def finish(self) -> bytes:
+        """The graph as it is stored."""
+        _mark_values(self._graph)
+        return self._graph.SerializeToString()
 
 
 def rewrite(

@@ -14,8 +14,16 @@ Path = tuple[str, ...]
 
 def key_for(path: Iterable[str], attribute: str = VARIABLE) -> str:
     """The key that TensorFlow gives an attribute of the object at a path."""
-    edges = (edge.replace(".", "..").replace("/", ".S") for edge in path)
-    return "/".join(edges) + ATTRIBUTES + attribute
+    return _escape(path) + ATTRIBUTES + attribute
+
+
+def slot_key(variable: Path, optimizer: Path, name: str) -> str:
+    """The key that TensorFlow gives what an optimizer keeps for a variable."""
+    return f"{_escape(variable)}/{SLOT}/{_escape(optimizer)}/{key_for([name])}"
+
+
+def _escape(path: Iterable[str]) -> str:
+    return "/".join(edge.replace(".", "..").replace("/", ".S") for edge in path)
 
 
 def split_key(key: str) -> tuple[Path, str] | None:

@@ -22,6 +22,11 @@ def check(framework: str) -> None:
     require(framework, f"framework={framework!r}", framework)
 
 
+def is_in_use(framework: str) -> bool:
+    """Whether the program has imported a framework."""
+    return sys.modules.get(framework) is not None
+
+
 def is_torch(value: object) -> bool:
     """Whether a value is a PyTorch tensor."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -30,6 +35,28 @@ def is_torch(value: object) -> bool:
 def is_jax(value: object) -> bool:
     """Whether a value is a JAX array."""
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def is_jax_shape(value: object) -> bool:
+    """Whether a value stands for a JAX array and has no values, as `jax.eval_shape` gives."""
+    return isinstance(value, getattr(sys.modules.get("jax"), "ShapeDtypeStruct", ()))
+
+
+def is_jax_key(value: Any) -> bool:
+    """Whether a value is, or stands for, an array of JAX's typed random keys."""
+    if not (is_jax(value) or is_jax_shape(value)):
+        return False
+    types = sys.modules["jax"].dtypes
+    return bool(types.issubdtype(value.dtype, types.prng_key))
+
+
+def key_data(keys: Any) -> Any:
+    """The integers in typed random keys; for keys without values, their type and shape."""
+    import jax
+
+    if is_jax_shape(keys):
+        return jax.eval_shape(jax.random.key_data, keys)
+    return jax.random.key_data(keys)
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -89,3 +116,60 @@ def _to_jax(array: NDArray[Any], device: Any) -> Any:
     # Otherwise JAX would narrow 64-bit values without a word. The setting is this thread's only.
     with jax.enable_x64(True):
         return jax.device_put(array, device)
+
+
+def like_torch(name: str, array: NDArray[Any], template: Any) -> Any:
+    """An array as a tensor on the template's device, or as a parameter if that is one."""
+    import torch
+
+    tensor = _to_torch(name, array, None if template.is_meta else template.device)
+    if isinstance(template, torch.nn.Parameter):
+        return torch.nn.Parameter(tensor, template.requires_grad)
+    return tensor.requires_grad_(template.requires_grad)
+
+
+def like_jax(array: NDArray[Any], template: Any) -> Any:
+    """An array on the template's devices, or as random keys of the template's kind."""
+    import jax
+
+    result: Any = array
+    if is_jax_key(template):
+        kinds = []
+        # Only a key can be asked for its kind, and the template may have no values.
+        jax.eval_shape(lambda keys: kinds.append(jax.random.key_impl(keys)), template)
+        result = jax.random.wrap_key_data(array, impl=kinds[0])
+    if is_jax_shape(template) or template.committed:
+        return _to_jax(result, template.sharding)
+    # JAX is free to move such an array to where it is needed, and must stay so.
+    with jax.default_device(next(iter(template.sharding.device_set))):
+        return _to_jax(result, None)
+
+
+def memory_of(value: Any) -> NDArray[Any] | None:
+    """A numpy array through which an array or a tensor can be changed, if there can be one."""
+    if not is_torch(value):
+        return np.asarray(value)
+    is_plain = value.is_cpu and not value.is_conj() and not value.is_neg()
+    return from_torch(value) if is_plain else None
+
+
+def fill_torch(name: str, tensor: Any, array: NDArray[Any] | None) -> None:
+    """Put an array into a tensor. None says that its memory has been filled already."""
+    import torch
+
+    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+        if array is not None:
+            tensor.copy_(_to_torch(name, array, None))
+        elif not tensor.is_inference():
+            # Or autograd would use the new values for the gradient of an earlier computation.
+            torch.autograd.graph.increment_version(tensor)
+
+
+def copy_from_device(name: str, value: Any, out: NDArray[Any]) -> None:
+    """Copy a PyTorch tensor or a JAX array, with no other copy of the whole on the host."""
+    if is_torch(value):
+        _to_torch(name, out, None).copy_(value.detach())
+        return
+    for shard in value.addressable_shards:
+        if shard.replica_id == 0:
+            out[shard.index] = np.asarray(shard.data)

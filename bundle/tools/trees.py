@@ -1,21 +1,20 @@
-"""Nested dicts and lists of arrays, as TF2's object-based checkpoints."""
+"""Nested state as TF2's object-based checkpoints: `save_tree` and `load_tree`."""
 
-from collections import deque
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from bundle.errors import UnsupportedError
 from bundle.globs import Globs
-from bundle.graph import editing, paths
-from bundle.graph.objects import MAX_DEPTH
-from bundle.graph.paths import GRAPH_KEY, Path
+from bundle.graph import paths
 from bundle.reading.checkpoint import load_from
 from bundle.reading.opening import Opener
 from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.tensor.frameworks import Framework
+from bundle.tools import nesting
+from bundle.tools.containers import Tree
+from bundle.tools.leaves import storable
+from bundle.tools.templates import Template
 from bundle.work import Progress
 from bundle.writing.writer import save
 
@@ -32,31 +31,21 @@ def save_tree(
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Save nested dicts, lists and tuples of arrays so that `tf.train.Checkpoint` reads them.
+    """Save nested state so that `tf.train.Checkpoint` reads it.
 
+    Containers are dicts, lists, tuples, dataclasses, JAX's pytrees and numpy's random generators.
+    Leaves are arrays, numbers, strings, random keys and None. Nothing is pickled.
     Give a `save_counter` for `restore(...).assert_consumed()`, and none for `read`.
     """
-    top = _branches((), tree)
-    if top is None:
-        raise TypeError(f"a tree must be a dict, a list or a tuple, not {type(tree).__name__}")
+    parts = Tree(tree)
     if save_counter is not None and save_counter is not False:
-        if paths.SAVE_COUNTER in top:
+        if paths.SAVE_COUNTER in parts.containers[()].children:
             raise ValueError("save_counter is given twice: in the tree and as an option")
-        top[paths.SAVE_COUNTER] = np.int64(save_counter)
-    objects: list[tuple[Path, bool]] = []
-    tensors: dict[str, Any] = {}
-    queue: deque[tuple[Path, Any]] = deque([((), top)])
-    while queue:
-        path, value = queue.popleft()
-        branches = _branches(path, value)
-        objects.append((path, branches is None))
-        if branches is None:
-            tensors[paths.key_for(path)] = value
-        else:
-            queue += (((*path, name), child) for name, child in branches.items())
+        parts.add_at_top(paths.SAVE_COUNTER, np.int64(save_counter))
+    leaves = {path: storable(leaf) for path, leaf in parts.leaves.items()}
     save(
         prefix,
-        {**tensors, GRAPH_KEY: editing.build(objects)},
+        nesting.tensors_of(parts.paths(), leaves),
         max_shard_size=max_shard_size,
         durable=durable,
         update_state=update_state,
@@ -66,24 +55,12 @@ def save_tree(
     )
 
 
-def _branches(path: Path, value: Any) -> dict[str, Any] | None:
-    """A container's children by edge name, or None for a leaf."""
-    if len(path) > MAX_DEPTH:
-        raise ValueError(f"the tree contains itself, or is more than {MAX_DEPTH} levels deep")
-    if isinstance(value, list | tuple):
-        fields: Iterable[Any] = getattr(value, "_fields", range(len(value)))
-        return dict(zip(map(str, fields), value, strict=True))
-    if not isinstance(value, Mapping):
-        return None
-    for key in value:
-        if not isinstance(key, str):
-            raise TypeError(f"a tree's keys must be strings, not {key!r} at {'/'.join(path)!r}")
-    return dict(value)
-
-
 def load_tree(
     path: PathLike,
     *,
+    like: Any = None,
+    strict: bool = True,
+    in_place: bool = False,
     constants: bool = False,
     weights: bool = False,
     include: Globs = (),
@@ -95,56 +72,47 @@ def load_tree(
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> Any:
-    """Load any checkpoint as nested dicts: by its object graph, or else by the slashes in names.
+    """Load any checkpoint as nested state: by its object graph, or else by the slashes in names.
 
-    A dict whose keys are "0", "1" and so on becomes a list. Where one name continues another, as
-    `w/Adam` does `w`, the rest of it stays one key beside the shorter name.
+    With a template `like`, the result has its containers, leaf types and devices. Leaves are
+    matched by path, and a ValueError lists all that are missing, extra or misshapen. With
+    `strict=False` that is a warning, and the template's values stay. `in_place=True` fills the
+    template's own numpy arrays and PyTorch tensors; after an error they may be filled in part.
+
+    Without a template the containers are dicts, and lists where the keys are "0", "1" and so on.
+    Where one name continues another, as `w/Adam` does `w`, the rest of it stays one key beside
+    the shorter name. `weights=True` nests by the weights' names.
     """
-
-    def job(view: View) -> Any:
-        arrays = load_from(view, None, framework, progress)
-        arrays.pop(GRAPH_KEY, None)
-        return _nest({name: (_path_of(name, view), array) for name, array in arrays.items()})
-
     choice = Choice(include, exclude, strip_optimizer, constants, weights)
-    return Opener(storage_options, choice, verify, threads=threads).run(path, job)
+    opener = Opener(storage_options, choice, verify, threads=threads)
+    return opener.run(path, TreeLoader(like, strict, in_place, framework, progress).load)
 
 
-def _path_of(name: str, view: View) -> Path:
-    role, spelled = view.model.roles.get(name), paths.split_key(name)
-    path = (
-        role.path
-        if role and role.path is not None
-        else spelled[0]
-        if spelled
-        else tuple(name.split("/"))
-    )
-    if len(path) > MAX_DEPTH:
-        raise UnsupportedError(f"a name has more than {MAX_DEPTH} parts", tensors=[name])
-    return (*path, spelled[1]) if spelled and (spelled[1] != paths.VARIABLE or not path) else path
+class TreeLoader:
+    """Makes trees of open checkpoints, as the options of `load_tree` ask."""
 
+    def __init__(
+        self,
+        like: Any,
+        strict: bool,
+        in_place: bool,
+        framework: Framework = "numpy",
+        progress: Progress | None = None,
+    ) -> None:
+        if like is None and (in_place or not strict):
+            raise ValueError("strict and in_place are about a template: give one with like=")
+        if like is not None and framework != "numpy":
+            raise ValueError("a template's leaves choose their own framework: leave framework= out")
+        self._template = None if like is None else Template(like, strict, in_place)
+        self._framework, self._progress = framework, progress
 
-def _nest(leaves: dict[str, tuple[Path, Any]]) -> Any:
-    root: dict[str, Any] = {}
-    containers: list[tuple[dict[str, Any], str]] = []
-    # Short paths first, so that it is the longer of two that gives way.
-    for name, (path, array) in sorted(leaves.items(), key=lambda leaf: len(leaf[1][0])):
-        parent, depth = root, 0
-        while depth < len(path) - 1 and isinstance(parent.get(path[depth], {}), dict):
-            if path[depth] not in parent:
-                containers.append((parent, path[depth]))
-            parent = parent.setdefault(path[depth], {})
-            depth += 1
-        key = "/".join(path[depth:]) if path else name
-        while key in parent:
-            key = name if key != name and name not in parent else key + "_"
-        parent[key] = array
-    for parent, key in reversed(containers):
-        parent[key] = _listed(parent[key])
-    return _listed(root)
-
-
-def _listed(branches: dict[str, Any]) -> Any:
-    positions = [str(number) for number in range(len(branches))]
-    is_list = branches and branches.keys() == set(positions)
-    return [branches[position] for position in positions] if is_list else branches
+    def load(self, view: View, step: int | None = None) -> Any:
+        """A checkpoint's tree, without a `save_counter` that only repeats the given step."""
+        if self._template:
+            return self._template.load(view, self._progress)
+        arrays = load_from(view, None, self._framework, self._progress)
+        places = nesting.paths_of(arrays, view)
+        counter = paths.key_for([paths.SAVE_COUNTER])
+        if step is not None and counter in places and np.array_equal(arrays[counter], step):
+            del places[counter]
+        return nesting.nest(places, arrays)

@@ -157,7 +157,7 @@ def test_a_tree_comes_back(prefix):
 def test_trees_that_tensorflow_could_not_follow(prefix):
     cycle = {}
     cycle["again"] = cycle
-    for tree, error in (({1: 2}, TypeError), (floats(2), TypeError), (cycle, ValueError)):
+    for tree, error in (({1.5: 2}, TypeError), (floats(2), TypeError), (cycle, ValueError)):
         with pytest.raises(error):
             bundle.save_tree(prefix, tree)
 

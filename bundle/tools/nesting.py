@@ -1,0 +1,154 @@
+"""Where a checkpoint's tensors lie in a tree, and under which keys a tree's leaves are stored.
+
+The two directions are side by side because each must undo the other. Besides variables, an object
+graph has two kinds of tensor, and a tree holds them like this:
+
+    {"table": {"table-keys": ..., "table-values": ...}}              an object's attributes
+    {"kernel": ..., "kernel/.OPTIMIZER_SLOT/optimizer/m": ...}       an optimizer's slot
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bundle.errors import UnsupportedError
+from bundle.graph import paths
+from bundle.graph.editing import Builder
+from bundle.graph.objects import MAX_DEPTH, Attribute, keys_of
+from bundle.graph.paths import GRAPH_KEY, Path
+from bundle.graph.roles import Role
+from bundle.reading.view import View
+
+# A SavedModel lists its variables under these names. The model that it was saved from does not.
+_LISTS_OF_VARIABLES = {"variables", "trainable_variables", "non_trainable_variables"}
+_TABLE, _TABLE_PARTS = "table", ("table-keys", "table-values")
+_SLOT = f"/{paths.SLOT}/"
+
+
+class AttributeName(str):
+    """A key in a tree that names an attribute of its parent, such as an iterator's state.
+
+    Any object may save attributes under names of its own choice, so only this mark tells them from
+    variables. A table's are known by their names, so that a tree can be given a new table.
+    """
+
+    attribute: Attribute
+
+
+# From a checkpoint to a tree
+
+
+def paths_of(names: Iterable[str], view: View) -> dict[str, Path]:
+    """The place in a tree of each chosen tensor. The object graph itself has none."""
+    names = [name for name in names if name != GRAPH_KEY]
+    if view.choice.weights:
+        found = {name: tuple(name.split("/")) for name in names}
+    else:
+        detours, attributes = _detours(view.model.roles.values()), _attributes(view)
+        found = {name: _path_of(name, view, detours, attributes.get(name)) for name in names}
+    if deep := [name for name, path in found.items() if len(path) > MAX_DEPTH]:
+        raise UnsupportedError(f"a name has more than {MAX_DEPTH} parts", tensors=deep)
+    return found
+
+
+def _detours(roles: Iterable[Role]) -> dict[Path, Path]:
+    """The route through the layers, for each variable whose key only gives a place in a list."""
+    return {
+        role.path: role.route
+        for role in roles
+        if role.path and role.kind != "optimizer" and _LISTS_OF_VARIABLES.intersection(role.path)
+    }
+
+
+def _attributes(view: View) -> dict[str, Attribute]:
+    """The attribute behind each key that is not a variable's."""
+    graph = view.model.object_graph
+    attributes = (a for node in (graph.nodes if graph else ()) for a in node.attributes)
+    others = (attribute for attribute in attributes if attribute.name != paths.VARIABLE)
+    return {key: attribute for attribute in others for key in keys_of(attribute, view.model.keys)}
+
+
+def _path_of(
+    name: str, view: View, detours: Mapping[Path, Path], attribute: Attribute | None
+) -> Path:
+    role, spelled = view.model.roles.get(name), paths.split_key(name)
+    if role and role.path is not None:
+        # A slot stays beside its variable.
+        end = role.path.index(paths.SLOT) if paths.SLOT in role.path else len(role.path)
+        path = (*detours.get(role.path[:end], role.path[:end]), *role.path[end:])
+    else:
+        path = spelled[0] if spelled else tuple(name.split("/"))
+    if not spelled or (spelled[1] == paths.VARIABLE and path):
+        return path
+    if not attribute or spelled[1] in _TABLE_PARTS:
+        return (*path, spelled[1])
+    marked = AttributeName(spelled[1])
+    marked.attribute = attribute
+    return (*path, marked)
+
+
+def nest(places: Mapping[str, Path], values: Mapping[str, Any]) -> Any:
+    """Nested dicts and lists with each named value at its place."""
+    root: dict[str, Any] = {}
+    containers: list[tuple[dict[str, Any], str]] = []
+    # Short paths first, so that it is the longer of two that gives way.
+    for name, path in sorted(places.items(), key=lambda place: len(place[1])):
+        parent, depth = root, 0
+        while depth < len(path) - 1 and isinstance(parent.get(path[depth], {}), dict):
+            if path[depth] not in parent:
+                containers.append((parent, path[depth]))
+            parent = parent.setdefault(path[depth], {})
+            depth += 1
+        key = path[-1] if depth == len(path) - 1 else "/".join(path[depth:]) if path else name
+        while key in parent:
+            key = name if key != name and name not in parent else key + "_"
+        parent[key] = values[name]
+    for parent, key in reversed(containers):
+        parent[key] = _listed(parent[key])
+    return _listed(root)
+
+
+def _listed(branches: dict[str, Any]) -> Any:
+    positions = [str(number) for number in range(len(branches))]
+    is_list = branches and branches.keys() == set(positions)
+    return [branches[position] for position in positions] if is_list else branches
+
+
+# From a tree to a checkpoint
+
+
+def tensors_of(objects: Iterable[Path], leaves: Mapping[Path, Any]) -> dict[str, Any]:
+    """A tree's leaves by key, and last its object graph. `objects` are all of its paths."""
+    graph, tensors, slots = Builder(), {}, []
+    for path in objects:
+        if path not in leaves:
+            graph.add_object(path)
+        elif slot := _as_slot(path, leaves):
+            slots.append((slot, leaves[path]))
+        elif attribute := _as_attribute(path, leaves):
+            graph.add_attribute(path[:-1], *attribute)
+            tensors[paths.key_for(path[:-1], path[-1])] = leaves[path]
+        else:
+            tensors[graph.add_variable(path)] = leaves[path]
+    # As in TensorFlow, the slots are numbered after all objects.
+    for slot, value in slots:
+        tensors[graph.add_slot(*slot)] = value
+    return {**tensors, GRAPH_KEY: graph.finish()}
+
+
+def _as_slot(path: Path, leaves: Mapping[Path, Any]) -> tuple[Path, Path, str] | None:
+    """The variable, the optimizer and the name of a slot, if a leaf is one."""
+    edge, found, rest = path[-1].partition(_SLOT)
+    if not found or _SLOT in rest or (variable := (*path[:-1], edge)) not in leaves:
+        return None
+    *optimizer, name = rest.split("/")
+    return variable, tuple(optimizer), name
+
+
+def _as_attribute(path: Path, leaves: Mapping[Path, Any]) -> tuple[str, str] | None:
+    """The name of an attribute, and how the keys of its tensors go on after the object's path."""
+    name = path[-1]
+    if isinstance(name, AttributeName):
+        return name.attribute.name, name.attribute.key.rpartition(paths.ATTRIBUTES)[2]
+    if name in _TABLE_PARTS and all((*path[:-1], part) in leaves for part in _TABLE_PARTS):
+        return _TABLE, _TABLE
+    return None
