@@ -251,6 +251,13 @@ class TrainingFolder:
 
         self.update(add, durable)
 
+    def set_aside(self, durable: bool) -> str:
+        """Give a state file that cannot be read another name, and return that path."""
+        name = f"{self._state_name}.damaged-{os.urandom(4).hex()}.txt"
+        self.folder.link(self.folder, self._state_name, name, durable)
+        self.folder.remove(self._state_name)
+        return self.folder.join(name)
+
     def forget(self, gone: Sequence[Location], durable: bool) -> None:
         """Take checkpoints that are about to be deleted out of the state file, if it has them."""
         identities = {location.identity for location in gone}

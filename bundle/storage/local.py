@@ -187,6 +187,19 @@ class LocalFolder(Folder):
         status = self._status(name)
         return status and _version(status)
 
+    def modified(self, name: str) -> float | None:
+        status = self._status(name)
+        return status.st_mtime if status else None
+
+    def is_locked(self, name: str) -> bool | None:
+        try:
+            with io.FileIO(self._at(name), "r+") as file:
+                return system.is_locked(file.fileno())
+        except FileNotFoundError:
+            return False
+        except PermissionError:
+            return None
+
     def make(self, durable: bool) -> None:
         if not os.path.isdir(self._absolute) and (parts := self.split()):
             above, _ = parts

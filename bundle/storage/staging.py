@@ -21,6 +21,16 @@ def exclusive(folder: Folder, stem: str) -> AbstractContextManager[bool]:
     return folder.lock(f"{stem}.staging-lock")
 
 
+def is_exclusive(folder: Folder, stem: str) -> bool | None:
+    """Whether a writer to a prefix keeps the others waiting; None if there is no telling."""
+    return folder.is_locked(f"{stem}.staging-lock")
+
+
+def is_alive(staging: Folder) -> bool | None:
+    """Whether a staging folder's writer lives; None if there is no telling."""
+    return staging.is_locked(_ALIVE)
+
+
 class Staging:
     """The files of one save to `stem` in `destination`. Closing it removes what is still here."""
 

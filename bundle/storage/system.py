@@ -84,6 +84,16 @@ def lock(descriptor: int, wait: bool) -> bool:
         return True
 
 
+def is_locked(descriptor: int) -> bool | None:
+    """Whether another holds the lock of an open file, which is to be closed right after."""
+    try:
+        return not _try_lock(descriptor, wait=False)
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:
+            raise
+        return None
+
+
 def sync(descriptor: int) -> None:
     """Make a file durable."""
     if sys.platform == "darwin":
