@@ -29,10 +29,12 @@ if TYPE_CHECKING:
     from bundle.tools.convert import convert
     from bundle.tools.diff import Diff, diff
     from bundle.tools.history import History, history
+    from bundle.tools.find import find
     from bundle.tools.merge import merge
     from bundle.tools.stats import Stats, stats
     from bundle.tools.trees import load_tree, save_tree
     from bundle.tools.verify import Problem, Report, verify
+    from bundle.training.manager import Manager
     from bundle.writing.writer import Writer, create, save
 
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "CorruptError",
     "Diff",
     "History",
+    "Manager",
     "ObjectGraph",
     "Piece",
     "Problem",
@@ -59,6 +62,7 @@ __all__ = [
     "create",
     "diff",
     "history",
+    "find",
     "load",
     "load_tree",
     "merge",
@@ -81,10 +85,12 @@ _HOMES = {
     "tools.convert": ["convert"],
     "tools.diff": ["Diff", "diff"],
     "tools.history": ["History", "history"],
+    "tools.find": ["find"],
     "tools.merge": ["merge"],
     "tools.stats": ["Stats", "stats"],
     "tools.trees": ["load_tree", "save_tree"],
     "tools.verify": ["Problem", "Report", "verify"],
+    "training.manager": ["Manager"],
     "writing.writer": ["Writer", "create", "save"],
 }
 

@@ -146,11 +146,13 @@ def like_jax(array: NDArray[Any], template: Any) -> Any:
 
 
 def memory_of(value: Any) -> NDArray[Any] | None:
-    """A numpy array through which an array or a tensor can be changed, if there can be one."""
-    if not is_torch(value):
-        return np.asarray(value)
-    is_plain = value.is_cpu and not value.is_conj() and not value.is_neg()
-    return from_torch(value) if is_plain else None
+    """A numpy array in the memory of any framework's array, if that lies whole on the host."""
+    if is_torch(value):
+        is_plain = value.is_cpu and not value.is_conj() and not value.is_neg()
+        return from_torch(value) if is_plain else None
+    if is_jax(value) and [device.platform for device in value.devices()] != ["cpu"]:
+        return None
+    return np.asarray(value)
 
 
 def fill_torch(name: str, tensor: Any, array: NDArray[Any] | None) -> None:
@@ -170,6 +172,8 @@ def copy_from_device(name: str, value: Any, out: NDArray[Any]) -> None:
     if is_torch(value):
         _to_torch(name, out, None).copy_(value.detach())
         return
+    if not value.is_fully_addressable:
+        raise ValueError(f"tensor {name!r} lies partly on other hosts: gather it first")
     for shard in value.addressable_shards:
         if shard.replica_id == 0:
             out[shard.index] = np.asarray(shard.data)

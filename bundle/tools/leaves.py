@@ -32,7 +32,7 @@ class Leaf:
 
     def __init__(self, name: str, value: Any) -> None:
         self.value = value
-        self.type, self.shape = _describe(name, value)
+        self.type, self.shape = describe(name, value)
         self._is_python = isinstance(value, int | float | complex) and not hasattr(value, "dtype")
 
     def misfit(self, record: Record) -> str | None:
@@ -99,7 +99,7 @@ class Leaf:
         return values
 
 
-def _describe(name: str, value: Any) -> tuple[DataType, tuple[int, ...]]:
+def describe(name: str, value: Any) -> tuple[DataType, tuple[int, ...]]:
     """The type and the shape of a leaf, without fetching its values from a device."""
     if frameworks.is_jax_key(value):
         value = frameworks.key_data(value)

@@ -105,6 +105,7 @@ class TreeLoader:
             raise ValueError("a template's leaves choose their own framework: leave framework= out")
         self._template = None if like is None else Template(like, strict, in_place)
         self._framework, self._progress = framework, progress
+        self.reads_everything = strict
 
     def load(self, view: View, step: int | None = None) -> Any:
         """A checkpoint's tree, without a `save_counter` that only repeats the given step."""

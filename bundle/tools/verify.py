@@ -73,6 +73,7 @@ def verify(
     """Check a checkpoint's index, slices, checksums and graphs, in bounded memory.
 
     Damage is reported and not raised. With `finite=True`, NaN and infinity are problems too.
+    Of a training folder it checks the newest checkpoint, and a warning names the others.
     """
 
     def check_values(reader: Reader, records: Iterator[Record], damage: Damage) -> None:

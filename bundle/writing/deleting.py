@@ -1,23 +1,30 @@
 """Removing a checkpoint, so that it is never there in part."""
 
 from bundle.finding.training import TrainingFolder
+from bundle.formats import filenames
 from bundle.formats.location import Location
 from bundle.reading.reader import Reader
 from bundle.storage.staging import exclusive
 from bundle.writing.commit import remove_v2
 
 
-def delete(location: Location, opened: Reader, durable: bool) -> None:
-    """Remove a checkpoint and its line in the state file, unless it was replaced once `opened`."""
+def delete(location: Location, opened: Reader | None = None, *, durable: bool) -> None:
+    """Remove a checkpoint and its line in the state file.
+
+    If it has been `opened`, it is removed only while it is still that version. Otherwise it may be
+    too damaged to open, and all that has its name goes, TF1's graph file included.
+    """
     folder = location.folder
     with exclusive(folder, location.stem):
-        if not opened.is_current():
+        if opened and not opened.is_current():
             return
         if location.is_tensorflow:
             TrainingFolder(folder).forget([location], durable)
         if location.format == "v2":
             remove_v2(folder, location.stem, durable)
-            return
-        shards = (opened.shard(shard_id).name for shard_id in range(opened.num_shards))
-        for name in dict.fromkeys((*location.files, *shards)):
-            folder.remove(name)
+        else:
+            shards = [opened.shard(id).name for id in range(opened.num_shards)] if opened else []
+            for name in dict.fromkeys((*location.files, *shards)):
+                folder.remove(name)
+        if not opened and folder.kind(meta := filenames.meta(location.stem)) == "file":
+            folder.remove(meta)

@@ -13,7 +13,7 @@ import bundle
 ROWS = [
     {"__main__"},
     {"cli"},
-    {"compat", "dask", "keras"},
+    {"compat", "dask", "keras", "training"},
     {"tools"},
     {"writing"},
     {"reading"},

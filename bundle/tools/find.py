@@ -1,0 +1,132 @@
+"""Listing the checkpoints of a folder, or of a tree of folders."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from bundle.errors import CheckpointNotFoundError, CorruptError
+from bundle.finding.recognising import checkpoints_in, other_formats_in
+from bundle.finding.search import locate_in
+from bundle.finding.training import TrainingFolder
+from bundle.formats import filenames
+from bundle.formats.location import Location, graph_file_in
+from bundle.storage.base import Folder
+from bundle.storage.paths import PathLike, StorageOptions, resolve
+from bundle.tools import leftovers
+
+
+class Found(NamedTuple):
+    """A checkpoint, or the data files of one that has lost its index."""
+
+    location: Location
+    is_whole: bool = True
+
+
+def find(
+    folder: PathLike, *, recursive: bool = False, storage_options: StorageOptions = None
+) -> list[str]:
+    """The prefixes of a folder's checkpoints in step order, after those that have no step.
+
+    It goes by the files and not by the state file, and does not check them. With `recursive=True`
+    each folder's checkpoints are followed by those of its subfolders, except hidden ones.
+    """
+    top = existing_folder(folder, storage_options)
+    everything = walk(top) if recursive else in_folder(top)
+    return [found.location.prefix for found in everything if found.is_whole]
+
+
+def folder_at(path: PathLike, options: StorageOptions) -> Folder:
+    """The folder that a path names. It need not exist, but must not be a file."""
+    above, name = resolve(path, options)
+    if name and above.kind(name) == "file":
+        raise NotADirectoryError(f"{above.join(name)!r} is a file, and a folder is needed")
+    return above.child(name) if name else above
+
+
+def existing_folder(path: PathLike, options: StorageOptions) -> Folder:
+    """The folder that a path names. A bucket has no empty folders, so there any name will do."""
+    folder = folder_at(path, options)
+    if folder.local and not folder.kind(""):
+        raise CheckpointNotFoundError("there is no such folder", file=folder.path)
+    return folder
+
+
+def in_step_order(stem: str) -> tuple[int, list[str]]:
+    """A sort key under which the newest step comes last."""
+    step = filenames.step_of(stem)
+    return -1 if step is None else step, filenames.natural(stem)
+
+
+def without_index(folder: Folder) -> list[Location]:
+    """The V2 checkpoints of which a folder has only data files."""
+    listing = folder.list()
+    matches = (filenames.SHARD.fullmatch(name) for name in listing if not name.startswith("._"))
+    stems = {match["stem"] for match in matches if match}
+    lost = (stem for stem in stems if filenames.index(stem) not in listing)
+    return [Location(folder, stem, "v2", (filenames.index(stem),)) for stem in lost]
+
+
+def in_folder(folder: Folder) -> list[Found]:
+    """The checkpoints directly in a folder, and the folder's own if it is a SavedModel."""
+    found = [Found(location) for location in (*checkpoints_in(folder), *other_formats_in(folder))]
+    found += [Found(location, is_whole=False) for location in without_index(folder)]
+    if graph_file_in(folder):
+        found += _of_saved_model(folder)
+    unique = {item.location.identity: item for item in found}
+    return sorted(unique.values(), key=lambda item: in_step_order(item.location.stem))
+
+
+def _of_saved_model(model: Folder) -> list[Found]:
+    try:
+        location = locate_in(model, "")
+    except CheckpointNotFoundError:  # It has several, which are found in their own folder.
+        return []
+    if location.files:
+        return [Found(location)]
+    # Without variables, the model is opened by the name of its graph file.
+    name, is_lost = graph_file_in(model) or "", bool(without_index(location.folder))
+    return [] if is_lost else [Found(Location(model, name, "graph", (name,)))]
+
+
+def walk(
+    top: Folder, on_error: Callable[[Folder, OSError], object] | None = None
+) -> Iterator[Found]:
+    """The checkpoints in a tree. Each comes once, even if links lead to its folder again."""
+    seen: set[Hashable] = set()
+    stack = [top]
+    while stack:
+        folder = stack.pop()
+        if folder.identity in seen:
+            continue
+        seen.add(folder.identity)
+        try:
+            here = in_folder(folder) or _all_gone(folder)
+            stack += reversed(_subfolders(folder))
+        except OSError as error:
+            if on_error is None:
+                raise
+            on_error(folder, error)
+            continue
+        for found in here:
+            if found.location.identity not in seen:
+                seen.add(found.location.identity)
+                yield found
+
+
+def _all_gone(folder: Folder) -> list[Found]:
+    """A state file that is all that is left of its checkpoints."""
+    try:
+        TrainingFolder(folder).newest()
+    except CheckpointNotFoundError:
+        return [Found(Location(folder, filenames.STATE, "v2", ()), is_whole=False)]
+    except CorruptError:
+        pass  # It is some other file of that name.
+    return []
+
+
+def _subfolders(folder: Folder) -> list[Folder]:
+    names = [name for name, kind in folder.list().items() if kind == "folder"]
+    return [
+        folder.child(name)
+        for name in sorted(names, key=filenames.natural)
+        if not name.startswith((".", "__MACOSX")) and not leftovers.is_work_folder(folder, name)
+    ]

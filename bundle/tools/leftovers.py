@@ -1,0 +1,174 @@
+"""What unfinished saves have left in a folder, ours and TensorFlow's, and whether it can go.
+
+Our own writers hold locks, which end with their process. TensorFlow holds none, and a bucket has
+none. There a writer counts as dead once none of its files has changed for a while.
+"""
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Container
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bundle.errors import DAMAGE
+from bundle.finding.recognising import v2_at
+from bundle.formats import filenames
+from bundle.reading.reader import Reader
+from bundle.storage import staging
+from bundle.storage.base import Folder
+
+MIN_AGE = 3600.0
+"""After how many seconds without a change a writer that holds no lock counts as dead."""
+
+AT_WORK = "its writer is at work"
+
+_STAGING = re.compile(r".*\.staging-[0-9a-f]{10}", re.DOTALL)
+_LOCK_ENDING = ".staging-lock"
+_TEMP_FOLDER = re.compile(r"(?P<stem>.*)_temp(?P<random>_[0-9a-f]{32})?", re.DOTALL)
+_TEMP_PART = re.compile(r"part(?:-[0-9]+-of-[0-9]+)?\.(?:index|data-).*", re.DOTALL)
+_TEMP_STATE = re.compile(rf"(?P<stem>{filenames.STATE})\.tmp[0-9a-f]{{32}}")
+
+
+class Leftover(NamedTuple):
+    """A file or a folder of an unfinished save."""
+
+    name: str
+    stem: str
+    spared: str | None
+    """Why it stays, if it does."""
+    is_stuck: bool = False
+    """Whether it was to go, and could not be removed."""
+
+
+def is_work_folder(folder: Folder, name: str) -> bool:
+    """Whether a subfolder is a save's, and not one that someone happened to call `x_temp`."""
+    if _STAGING.fullmatch(name):
+        return True
+    if not (match := _TEMP_FOLDER.fullmatch(name)):
+        return False
+    inside = folder.child(name).list()
+    if not inside:
+        return bool(match["random"] or re.search(r"-[0-9]+$", match["stem"]))
+    return all(kind == "file" and _TEMP_PART.fullmatch(inner) for inner, kind in inside.items())
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """The leftovers in one folder."""
+
+    folder: Folder
+    listed: Container[str]
+    """The stems that the state file has. Their saves did finish, even if the index is gone."""
+    abandoned: Container[str] = ()
+    """Stems whose data files are leftovers if they have no index, without any other sign."""
+    has_no_writer: Callable[[str], bool] = lambda stem: False
+    """Whether the caller knows that no other tensorbundle is writing to a stem."""
+    min_age: float = MIN_AGE
+
+    def survey(self) -> list[Leftover]:
+        """What there is. Nothing is changed."""
+        return [found for stem, names in self._groups().items() for found in self._of(stem, names)]
+
+    def clear(self) -> list[Leftover]:
+        """Remove what dead writers left. Returns all that there was."""
+        everything = []
+        for stem, names in self._groups().items():
+            found = self._of(stem, names)
+            if any(not leftover.spared for leftover in found):
+                try:
+                    found = self._clear(stem, found)
+                except OSError as error:  # It may be another user's. The rest can still go.
+                    why = f"this leftover could not be removed ({error})"
+                    found = [Leftover(leftover.name, stem, why, True) for leftover in found]
+            everything += found
+        return everything
+
+    def _clear(self, stem: str, surveyed: list[Leftover]) -> list[Leftover]:
+        # A writer may have started since the survey, so it is repeated while they are kept out.
+        with staging.exclusive(self.folder, stem):
+            found = self._of(stem, self._groups().get(stem, []), is_holding=True)
+            for name in (leftover.name for leftover in found if not leftover.spared):
+                if self.folder.kind(name) == "file":
+                    self.folder.remove(name)
+                else:
+                    self.folder.remove_folder(name)
+        # Releasing the lock has removed its file.
+        return found + [lock for lock in surveyed if lock.name.endswith(_LOCK_ENDING)]
+
+    def _groups(self) -> dict[str, list[str]]:
+        """For each stem, the names that may be leftovers: its data files, and then the others."""
+        listing = self.folder.list()
+        shards: dict[str, dict[str, str]] = defaultdict(dict)
+        others: dict[str, list[str]] = defaultdict(list)
+        for name in sorted(listing, key=filenames.natural):
+            if match := filenames.LEFTOVER.fullmatch(name) or _TEMP_STATE.fullmatch(name):
+                if self._is_from_a_save(name, listing[name]):
+                    others[match["stem"]].append(name)
+            elif listing[name] == "file" and (match := filenames.SHARD.fullmatch(name)):
+                shards[match["stem"]][name] = match["count"]
+        groups = {
+            stem: list(counts)
+            for stem, counts in shards.items()
+            if filenames.index(stem) not in listing or len(set(counts.values())) > 1
+        }
+        return groups | {stem: [*groups.get(stem, ()), *names] for stem, names in others.items()}
+
+    def _is_from_a_save(self, name: str, kind: str) -> bool:
+        if kind == "file":
+            return not (_TEMP_FOLDER.fullmatch(name) or _STAGING.fullmatch(name))
+        # No save makes a link, and what it leads to is not this folder's.
+        is_link = self.folder.local and os.path.islink(
+            os.path.join(str(self.folder.identity), name)
+        )
+        return not is_link and is_work_folder(self.folder, name)
+
+    def _of(self, stem: str, names: list[str], is_holding: bool = False) -> list[Leftover]:
+        """One stem's leftovers. The data files come first, since the others are their evidence."""
+        shards = filenames.shards_among(names, stem)
+        others = [name for name in names if name not in shards]
+        if is_holding:
+            others = [name for name in others if not name.endswith(_LOCK_ENDING)]
+        unused = self._unused(stem, shards, bool(others))
+        spared = self._why_spared(stem, [*unused, *others], is_holding)
+        return [Leftover(name, stem, spared) for name in (*unused, *others)]
+
+    def _unused(self, stem: str, shards: dict[str, int], has_died: bool) -> list[str]:
+        """The data files that were never part of a checkpoint, or are no longer."""
+        if not shards:
+            return []
+        if not (location := v2_at(self.folder, stem)):
+            is_unfinished = (has_died or stem in self.abandoned) and stem not in self.listed
+            return list(shards) if is_unfinished else []
+        with suppress(*DAMAGE, FileNotFoundError), closing(Reader(location)) as reader:
+            unused = [name for name, count in shards.items() if count != reader.num_shards]
+            if len(shards) - len(unused) == reader.num_shards:
+                return unused
+        return []
+
+    def _why_spared(self, stem: str, names: list[str], is_holding: bool) -> str | None:
+        stagings = [name for name in names if _STAGING.fullmatch(name)]
+        locks = [staging.is_alive(self.folder.child(name)) for name in stagings]
+        if not is_holding:
+            locks.append(staging.is_exclusive(self.folder, stem))
+        if any(locks):
+            return AT_WORK
+        own = {*stagings, stem + _LOCK_ENDING}.intersection(names)
+        foreign = set(names) - own - filenames.shards_among(names, stem).keys()
+        is_ours = not foreign and (bool(own) or stem in self.abandoned)
+        if not names or (is_ours and (None not in locks or self.has_no_writer(stem))):
+            return None
+        times = [when for name in names for when in self._times(name)]
+        if not times:
+            return "its age is unknown, so its writer may be at work"
+        age = max(time.time() - max(times), 0)
+        is_recent = age < self.min_age
+        return f"it changed {age:,.0f} s ago, so its writer may be at work" if is_recent else None
+
+    def _times(self, name: str) -> list[float]:
+        inner = self.folder.child(name)
+        files = inner.list() if self.folder.kind(name) != "file" else ()
+        times = [inner.modified(file) for file in files] or [self.folder.modified(name)]
+        return [when for when in times if when is not None]

@@ -1,0 +1,94 @@
+"""One job on a thread of its own, whose error reaches someone whatever happens."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from weakref import WeakSet
+
+# How often a waiting thread looks whether the program is ending, in seconds.
+_POLL = 0.05
+
+_running: "WeakSet[Background]" = WeakSet()
+
+
+class Background:
+    """A thread that waits to be given its job.
+
+    It is started beforehand because a new thread keeps the interpreter to itself for some
+    milliseconds, while one that is woken lets its caller go on. It is no daemon, so the program
+    ends only after it.
+    """
+
+    def __init__(self) -> None:
+        self._job: Callable[[], object] | None = None
+        self._error: BaseException | None = None
+        self._given, self._done, self._claimed = (threading.Event() for _ in range(3))
+        self._owner, self._caller = os.getpid(), threading.current_thread()
+        threading.Thread(target=self._work, name="tensorbundle-save", daemon=False).start()
+
+    @staticmethod
+    def is_possible() -> bool:
+        """Whether Python would still wait for a new thread. In an exit handler it would not."""
+        return threading.main_thread().is_alive()
+
+    @property
+    def is_given(self) -> bool:
+        """Whether there is anything to wait for yet."""
+        return self._given.is_set()
+
+    def give(self, job: Callable[[], object] | None, needs_pools: bool = False) -> None:
+        """Start the job, or end the thread without one. Only the first call counts."""
+        if not self.is_given:
+            if needs_pools:
+                _finish_before_pools_close()
+                _running.add(self)
+            self._job = job
+            self._given.set()
+
+    def _work(self) -> None:
+        # An interrupt may keep the caller from ever giving a job.
+        while not self._given.wait(_POLL) and self._caller.is_alive():
+            pass
+        try:
+            if self._job:
+                self._job()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._job = None
+            self._done.set()
+        # If the program ends without having asked for the error, this thread dies of it, which
+        # Python reports.
+        while self._error and not self._claimed.wait(_POLL):
+            if not threading.main_thread().is_alive():
+                raise self._error
+
+    def join(self) -> None:
+        """Wait until the job has ended. In a forked child it is the parent's, and is left to it."""
+        if os.getpid() == self._owner:
+            self._done.wait()
+
+    def claim(self) -> BaseException | None:
+        """The error of a job that has ended, which the caller now answers for."""
+        if os.getpid() != self._owner:
+            return None
+        self._claimed.set()
+        return self._error
+
+
+@cache
+def _finish_before_pools_close() -> None:
+    """Python closes its thread pools before it waits for threads, and cloud clients need them.
+
+    `atexit` would be too late. This is the hook that closes the pools, and it runs the latest
+    registration first.
+    """
+    import concurrent.futures.thread  # noqa: F401
+
+    def finish() -> None:
+        for background in list(_running):
+            background.join()
+
+    if register := getattr(threading, "_register_atexit", None):
+        register(finish)
