@@ -112,7 +112,9 @@ class _Load:
             else:
                 self._matched[path] = self._records[name]
         optimizers = _optimizer_states(self._template.tree)
-        for name, place in unused.items():
+        # In the order of storage, which is the order that the saved state had.
+        for name in sorted(unused, key=lambda name: [e[:2] for e in self._records[name].entries]):
+            place = unused[name]
             if state := next((s for s in optimizers if self._is_late(place, s)), None):
                 self._late.setdefault(state, {})[name] = place[len(state) :]
             elif place != (paths.SAVE_COUNTER,):

@@ -1,0 +1,234 @@
+"""How long a training loop stands still for a save, and how long it takes to restore its arrays.
+
+    python benchmarks/training_jobs.py [--rounds N] [--workload NAME] [--folder FOLDER]
+
+It needs the `frameworks` extra and orbax-checkpoint. A stall is timed until the state may be
+changed. To hold each contender to that, the state is zeroed right after its first save returns, and
+what it saved must still have the old values. The earlier save has always ended before the next.
+"""
+
+import argparse
+import logging
+import tempfile
+import warnings
+from functools import partial
+from itertools import count
+from multiprocessing.util import Finalize
+from pathlib import Path
+
+import numpy as np
+import workloads
+from harness import Job, digest, race
+
+import bundle
+
+US, COPY, REUSED = "tensorbundle", "plain copy", "copy into old arrays"
+ORBAX, TORCH = "orbax", "torch.distributed.checkpoint"
+STALL_LIMIT = 1.5
+"""How many times as long as a plain copy our stall may be."""
+
+
+def _state(workload):
+    # Orbax takes a slash in a key for a level of its own.
+    return {k.replace("/", "."): v for k, v in getattr(workloads, workload)().items()}
+
+
+def _stall(state, save, wait, load):
+    """`save` takes a step, `wait` ends its work, and `load` gives the arrays of the first step."""
+    steps, expected = count(), digest(state)
+    Finalize(None, wait, exitpriority=0)
+
+    def check(_):
+        originals = {name: array.copy() for name, array in state.items()}
+        for array in state.values():
+            array[...] = 0
+        wait()
+        assert digest(load()) == expected, "the save returned before the state could be changed"
+        for name, array in originals.items():
+            state[name][...] = array
+
+    return Job(lambda: save(next(steps)), wait, check)
+
+
+def stall_ours(folder, workload):
+    state, manager = _state(workload), bundle.Manager(folder, keep=1)
+    save = partial(manager.save, state=state, background=True)
+    return _stall(state, save, manager.wait, lambda: manager.restore()[1])
+
+
+def stall_copy(folder, workload):
+    state = _state(workload)
+    return Job(lambda: {name: array.copy() for name, array in state.items()}, result=None)
+
+
+def stall_reused(folder, workload):
+    state = _state(workload)
+    copies = {name: np.empty_like(array) for name, array in state.items()}
+    return Job(lambda: [np.copyto(copies[name], state[name]) for name in state], result=None)
+
+
+def _orbax(folder):
+    import orbax.checkpoint as ocp
+
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_background_delete=True)
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False)
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for arguments in ocp.args.PyTreeSave, ocp.args.PyTreeRestore:
+        registry.add(None, arguments, handler)
+    return ocp.args, ocp.CheckpointManager(folder, options=options, handler_registry=registry)
+
+
+def stall_orbax(folder, workload):
+    state, (args, manager) = _state(workload), _orbax(folder)
+    return _stall(
+        state,
+        lambda step: manager.save(step, args=args.PyTreeSave(state)),
+        manager.wait_until_finished,
+        lambda: manager.restore(0, args=args.PyTreeRestore()),
+    )
+
+
+def _torch(state):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    warnings.filterwarnings("ignore", module="torch")
+    return dcp, {name: torch.from_numpy(array) for name, array in state.items()}
+
+
+def stall_torch(folder, workload, reuses_memory):
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+    state, pending = _state(workload), []
+    dcp, tensors = _torch(state)
+    # The other options need an accelerator, or return before the state has been copied.
+    stager = DefaultStager(StagingOptions(False, False, False, False)) if reuses_memory else None
+
+    def save(step):
+        path = folder / str(step % 2)
+        pending.append(
+            dcp.async_save(tensors, checkpoint_id=path, async_stager=stager, no_dist=True)
+        )
+
+    def wait():
+        while pending:
+            pending.pop().result()
+
+    def load():
+        dcp.load(tensors, checkpoint_id=folder / "0", no_dist=True)
+        return state
+
+    return _stall(state, save, wait, load)
+
+
+def _restore(state, restore):
+    """The arrays are zeroed before each run, and must have their values again after it."""
+    expected = digest(state)
+
+    def zero():
+        for array in state.values():
+            array[...] = 0
+
+    def check(_):
+        assert digest(state) == expected, "the arrays were not restored"
+
+    return Job(restore, zero, check)
+
+
+def restore_ours(folder, workload):
+    state, manager = _state(workload), bundle.Manager(folder)
+    manager.save(0, state)
+    return _restore(state, lambda: manager.restore(like=state, in_place=True))
+
+
+def restore_orbax(folder, workload):
+    state, (args, manager) = _state(workload), _orbax(folder)
+    manager.save(0, args=args.PyTreeSave(state))
+    manager.wait_until_finished()
+
+    def restore():
+        # Orbax always makes new arrays.
+        for name, array in manager.restore(0, args=args.PyTreeRestore()).items():
+            np.copyto(state[name], array)
+
+    return _restore(state, restore)
+
+
+def restore_torch(folder, workload):
+    dcp, tensors = _torch(state := _state(workload))
+    dcp.save(tensors, checkpoint_id=folder, no_dist=True)
+    return _restore(state, lambda: dcp.load(tensors, checkpoint_id=folder, no_dist=True))
+
+
+ROWS = {
+    "Stall of a save in the background": {
+        US: [stall_ours],
+        COPY: [stall_copy],
+        REUSED: [stall_reused],
+        ORBAX: [stall_orbax],
+        TORCH: [partial(stall_torch, reuses_memory=reuses) for reuses in (False, True)],
+    },
+    "Restore into existing arrays": {
+        US: [restore_ours],
+        ORBAX: [restore_orbax],
+        TORCH: [restore_torch],
+    },
+}
+"""For each contender, the ways to do a row's work. The fastest counts."""
+
+
+def measure(folder, workload="gpt2", rounds=7):
+    """Each row's `Timing` for each contender.
+
+    Each runs alone, since in a race one's work in the background would slow the next one down.
+    """
+
+    def alone(job):
+        with tempfile.TemporaryDirectory(dir=folder) as own:
+            return race({"": partial(job, Path(own), workload)}, rounds)[""]
+
+    return {
+        title: {
+            name: min(map(alone, ways), key=lambda timing: timing.seconds)
+            for name, ways in contenders.items()
+        }
+        for title, contenders in ROWS.items()
+    }
+
+
+def table(results):
+    """The results in Markdown."""
+    lines = ["| Work | By | Time | Times ours | Memory added |", "|" + " --- |" * 5]
+    for title, timings in results.items():
+        for name, (seconds, peak) in ((n, (t.seconds, t.peak)) for n, t in timings.items()):
+            ratio = seconds / timings[US].seconds
+            cells = (
+                title,
+                name,
+                f"{seconds * 1000:,.0f} ms",
+                f"{ratio:.2f}",
+                f"{peak / 1e6:,.0f} MB",
+            )
+            lines.append(f"| {' | '.join(cells)} |")
+    for timings in (timings for timings in results.values() if COPY in timings):
+        ratio = timings[US].seconds / timings[COPY].seconds
+        verdict = "met" if ratio <= STALL_LIMIT else "MISSED"
+        lines += [
+            "",
+            f"The stall is {ratio:.2f} times a plain copy; at most {STALL_LIMIT}: {verdict}.",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--workload", default="gpt2", choices=["gpt2", "huge", "small"])
+    parser.add_argument("--folder", help="where to put the files (default: the temporary folder)")
+    options = parser.parse_args()
+    print(table(measure(options.folder, options.workload, options.rounds)), end="")
+
+
+if __name__ == "__main__":
+    main()
