@@ -25,7 +25,7 @@ from bundle.tools.leaves import storable
 from bundle.tools.trees import TreeLoader
 from bundle.training.background import Background
 from bundle.training.retention import Best, Metrics, Retention
-from bundle.training.run import Run, stem_of, steps_in
+from bundle.training.run import Run, stem_of
 from bundle.training.snapshot import Snapshot
 from bundle.writing.values import parse_size
 from bundle.writing.writer import create
@@ -56,7 +56,7 @@ class Manager:
         self._threads, self._storage_options = threads, storage_options
         self._folder = folder_at(folder, storage_options)
         if self._folder.local:  # The program may change its own folder during a save.
-            self._folder = folder_at(os.path.realpath(self._folder.path), None)
+            self._folder = folder_at(os.path.join(os.getcwd(), self._folder.path), None)
         self._snapshot = Snapshot(work.thread_count(threads))
         self._pending: Background | None = None
         self._notes: list[str] = []
@@ -71,7 +71,11 @@ class Manager:
     def steps(self) -> list[int]:
         """The steps in the folder, in order."""
         self.wait()
-        return sorted(steps_in(self._folder)[0])
+        run = Run(self._folder)
+        # Or a loop that asks whether there is anything to resume would start over without a word.
+        if run.lost and not run.whole:
+            warn(f"no step can be restored: {without_index(self._folder, stem_of(max(run.lost)))}")
+        return sorted(run.whole)
 
     @property
     def best_step(self) -> int | None:
@@ -214,7 +218,8 @@ class Manager:
     def _load(self, step: int, loader: TreeLoader) -> Any:
         stem = stem_of(step)
         if not (location := v2_at(self._folder, stem)):
-            reason = f"there is no step {step}. The folder has {self.steps or 'none'}"
+            steps = sorted(Run(self._folder).whole)
+            reason = f"there is no step {step}. The folder has {steps or 'none'}"
             absent = CheckpointNotFoundError(reason, file=self._folder.path)
             raise without_index(self._folder, stem) or absent
         try:

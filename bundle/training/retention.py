@@ -41,8 +41,11 @@ class Retention:
 
     def __post_init__(self) -> None:
         for name, count in ("keep", self.keep), ("every", self.every):
-            if count is not None and (isinstance(count, bool) or operator.index(count) < 1):
-                raise ValueError(f"{name} must be at least 1, or None, not {count!r}")
+            if count is None:
+                continue
+            if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
+                raise ValueError(f"{name} must be an integer from 1 up, or None, not {count!r}")
+            object.__setattr__(self, name, operator.index(count))
 
     def reasons(
         self, steps: Iterable[int], damaged: Collection[int], metrics: Mapping[int, Metrics]

@@ -86,6 +86,11 @@ class Snapshot:
 def _on_host(path: Path, leaf: Any) -> NDArray[Any] | None:
     """A framework's array as numpy's, if that takes no copy."""
     if frameworks.is_torch(leaf):
+        try:
+            array: NDArray[Any] = leaf.detach().numpy()  # The usual case, by the quickest way.
+            return array
+        except (TypeError, RuntimeError):
+            pass
         as_stream("/".join(path), leaf)  # This refuses sparse tensors and unknown types.
     elif not frameworks.is_jax(leaf) or frameworks.is_jax_key(leaf):
         return None

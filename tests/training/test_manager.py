@@ -206,7 +206,7 @@ def test_a_newer_metrics_file_is_not_overwritten(run):
 
 
 def test_the_metrics_file(run):
-    train(run, [1, 2], [0.5, -np.inf], best=LOWEST, every=7)
+    train(run, [1, 2], [0.5, -np.inf], best=LOWEST, every=np.int64(7))
     steps = {"1": {"metrics": {"loss": 0.5}}, "2": {"metrics": {"loss": "-Infinity"}}}
     expected = {"version": 1, "best": ["loss", "min"], "every": 7, "steps": steps}
     assert json.loads((run / METRICS).read_text()) == expected
@@ -245,7 +245,7 @@ def test_restoring(run):
 
 def test_a_list_and_a_counter_of_ones_own_come_back(run):
     manager = bundle.Manager(run)
-    assert manager.save(5, [1, 2]) == os.path.realpath(run / "ckpt-5")
+    assert manager.save(5, [1, 2]) == str(run / "ckpt-5")
     manager.save(6, {"save_counter": 2})
     assert (manager.restore(step=5), manager.restore()) == ((5, [1, 2]), (6, {"save_counter": 2}))
 
@@ -298,6 +298,13 @@ def test_when_every_step_is_damaged(run):
         flip_tensor(run / f"ckpt-{step}", "w" + VALUE)
     with pytest.warns(UserWarning, match="step 2"), pytest.raises(bundle.CorruptError):
         manager.restore()
+
+
+def test_a_run_whose_only_index_is_lost_does_not_seem_new(run):
+    manager = train(run, [1])
+    index_of(run / "ckpt-1").unlink()
+    with pytest.warns(UserWarning, match="index is missing"):
+        assert manager.steps == []
 
 
 def test_a_template_that_does_not_fit_is_no_reason_to_fall_back(run):
