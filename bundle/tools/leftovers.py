@@ -1,7 +1,7 @@
 """What unfinished saves have left in a folder, ours and TensorFlow's, and whether it can go.
 
-Our own writers hold locks, which end with their process. TensorFlow holds none, and a bucket has
-none. There a writer counts as dead once none of its files has changed for a while.
+Our own writers hold locks, which end with their process. TensorFlow holds none, and not every
+storage has them. There a writer counts as dead once none of its files has changed for a while.
 """
 
 import os
@@ -151,14 +151,14 @@ class Leftovers:
     def _why_spared(self, stem: str, names: list[str], is_holding: bool) -> str | None:
         stagings = [name for name in names if _STAGING.fullmatch(name)]
         locks = [staging.is_alive(self.folder.child(name)) for name in stagings]
-        if not is_holding:
-            locks.append(staging.is_exclusive(self.folder, stem))
-        if any(locks):
+        is_busy = not is_holding and staging.is_exclusive(self.folder, stem)
+        if is_busy or any(locks):
             return AT_WORK
+        is_known = None not in (locks or [is_busy])
         own = {*stagings, stem + _LOCK_ENDING}.intersection(names)
         foreign = set(names) - own - filenames.shards_among(names, stem).keys()
         is_ours = not foreign and (bool(own) or stem in self.abandoned)
-        if not names or (is_ours and (None not in locks or self.has_no_writer(stem))):
+        if not names or (is_ours and (is_known or self.has_no_writer(stem))):
             return None
         times = [when for name in names for when in self._times(name)]
         if not times:
