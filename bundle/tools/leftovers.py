@@ -49,7 +49,10 @@ def is_work_folder(folder: Folder, name: str) -> bool:
         return True
     if not (match := _TEMP_FOLDER.fullmatch(name)):
         return False
-    inside = folder.child(name).list()
+    try:
+        inside = folder.child(name).list()
+    except PermissionError:
+        return False
     if not inside:
         return bool(match["random"] or re.search(r"-[0-9]+$", match["stem"]))
     return all(kind == "file" and _TEMP_PART.fullmatch(inner) for inner, kind in inside.items())
@@ -169,6 +172,9 @@ class Leftovers:
 
     def _times(self, name: str) -> list[float]:
         inner = self.folder.child(name)
-        files = inner.list() if self.folder.kind(name) != "file" else ()
+        try:
+            files = inner.list() if self.folder.kind(name) != "file" else ()
+        except PermissionError:  # It is another user's.
+            return []
         times = [inner.modified(file) for file in files] or [self.folder.modified(name)]
         return [when for when in times if when is not None]

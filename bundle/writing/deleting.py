@@ -15,7 +15,8 @@ def delete(location: Location, opened: Reader | None = None, *, durable: bool) -
     too damaged to open, and all that has its name goes, TF1's graph file included.
     """
     folder = location.folder
-    with exclusive(folder, location.stem):
+    # The question marks in the name of a set of V1 files would make no file name on Windows.
+    with exclusive(folder, location.files[0] if location.format == "v1" else location.stem):
         if opened and not opened.is_current():
             return
         if location.is_tensorflow:

@@ -264,6 +264,21 @@ def test_what_cannot_be_deleted_is_said_and_the_rest_goes(tmp_path, cli, monkeyp
     assert found_in(tmp_path) == ["a-1", "a-3"]
 
 
+def test_another_users_leftovers_do_not_stop_a_run(tmp_path, monkeypatch):
+    plant(tmp_path, "a-1_temp/part-00000-of-00001.index", "a-2.staging-0123456789/alive")
+    listing = LocalFolder.list
+
+    def guarded(folder):
+        if "a-1_temp" in folder.path or "a-2.staging" in folder.path:
+            raise PermissionError("not yours")
+        return listing(folder)
+
+    monkeypatch.setattr(LocalFolder, "list", guarded)
+    monkeypatch.setattr(LocalFolder, "is_locked", lambda folder, name: None)
+    bundle.Manager(tmp_path).save(1, {})
+    assert (found_in(tmp_path), len(list(tmp_path.glob("a-*")))) == (["ckpt-1"], 2)
+
+
 def test_wrong_uses_of_prune(tmp_path, cli):
     cli("prune", tmp_path, status=2, errors="--keep N")
     cli("prune", tmp_path, "--leftovers", "--every=2", status=2, errors="--keep N")

@@ -184,7 +184,7 @@ def test_every_misfit_is_listed_before_a_value_is_read(prefix, misfit, bytes_rea
         "  'long' is float32 [3] in the checkpoint, and float32 [2] in the template",
         "  'wide' is float64 [2] in the checkpoint, and float32 [2] in the template",
     } < set(lines)
-    assert sum(bytes_read["data"]) == graph_size
+    assert set(bytes_read["data"]) == {graph_size}
     assert misfit["good"].tolist() == [1, 1]
 
 
