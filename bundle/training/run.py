@@ -101,7 +101,7 @@ class Run:
         entered: list[str] = []
         # Without the state file, a lost index could not be told from a save that did not finish.
         with suppress(CorruptError, UnsupportedError):
-            entered = [] if self._state_error else [*map(stem_of, Ledger.read(self.folder).steps)]
+            entered = [*map(stem_of, Ledger.read(self.folder).steps)] if self._listed else []
 
         def has_no_writer(stem: str) -> bool:
             return is_writer and (step_in(stem) is not None or stem == ledger.NAME)

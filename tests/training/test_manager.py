@@ -219,6 +219,14 @@ def test_a_lost_state_file_is_written_anew(run):
     assert (listed(run), names_in(run)) == (["ckpt-2", "ckpt-3"], files_of(2, 3))
 
 
+def test_data_files_outlive_the_loss_of_their_index_and_the_state_file(run):
+    train(run, [1, 2])
+    (run / "checkpoint").unlink()
+    index_of(run / "ckpt-2").unlink()
+    assert train(run, [3], keep=2).steps == [1, 3]
+    assert data_of(run / "ckpt-2").exists()
+
+
 def test_a_damaged_state_file_is_set_aside(run):
     train(run, [1, 2])
     (run / "checkpoint").write_bytes(b"\0" * 50)
