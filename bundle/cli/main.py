@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 import bundle
-from bundle.cli import checking, listing, producing, values, viewing
+from bundle.cli import auditing, checking, listing, producing, values, viewing
 from bundle.cli.terminal import complain
 from bundle.errors import DAMAGE, BundleError
 
@@ -31,9 +31,9 @@ def cli() -> None:
 
 
 for command in (
-    *(listing.ls, listing.info, values.show, values.stats, checking.verify, checking.diff),
+    *(listing.ls, listing.info, values.show, values.stats, auditing.verify, checking.diff),
     *(viewing.history, viewing.report),
-    *(producing.convert, producing.average, producing.merge),
+    *(producing.convert, producing.average, producing.merge, auditing.prune),
 ):
     # Given outright, a summary is wrapped in the list of commands. Otherwise it is cut off.
     command.short_help = (command.help or "").partition("\n")[0]
