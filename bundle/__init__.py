@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from bundle.tools.conversion import Conversion
     from bundle.tools.convert import convert
     from bundle.tools.diff import Diff, diff
-    from bundle.tools.history import History, history
     from bundle.tools.find import find
+    from bundle.tools.history import History, history
     from bundle.tools.merge import merge
     from bundle.tools.stats import Stats, stats
     from bundle.tools.trees import load_tree, save_tree
@@ -61,8 +61,8 @@ __all__ = [
     "convert",
     "create",
     "diff",
-    "history",
     "find",
+    "history",
     "load",
     "load_tree",
     "merge",

@@ -7,22 +7,15 @@ from typing import Any
 import click
 
 import bundle
-from bundle.cli.options import json_option, storage_option, threads_option
-from bundle.cli.terminal import (
-    complain,
-    counted,
-    progress_bar,
-    say,
-    say_json,
-    say_table,
-    size_text,
-)
+from bundle.cli.options import json_option, path_argument, storage_option, threads_option
+from bundle.cli.terminal import complain, progress_bar, say, say_json, say_table
 from bundle.errors import CheckpointNotFoundError
+from bundle.reading.display import counted, size_text
 from bundle.storage.paths import StorageOptions
 
 
 @click.command()
-@click.argument("paths", nargs=-1, required=True)
+@path_argument("paths", nargs=-1, required=True)
 @click.option("--recursive", "-r", is_flag=True, help="Check every checkpoint in these trees.")
 @click.option("--finite", is_flag=True, help="Also fail on NaN or infinity.")
 @json_option
@@ -100,7 +93,7 @@ def _say_report(report: "bundle.Report", told: "set[bundle.Problem]") -> None:
 
 
 @click.command()
-@click.argument("folder")
+@path_argument("folder")
 @click.option("--keep", type=click.IntRange(min=1), help="Keep this many of the latest steps.")
 @click.option("--every", type=click.IntRange(min=1), help="Also keep the multiples of this step.")
 @click.option("--leftovers", is_flag=True, help="Remove what dead writers left.")

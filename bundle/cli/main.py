@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 import bundle
-from bundle.cli import auditing, checking, listing, producing, values, viewing
+from bundle.cli import auditing, comparing, listing, producing, values, viewing
 from bundle.cli.terminal import complain
 from bundle.errors import DAMAGE, BundleError
 
@@ -31,7 +31,7 @@ def cli() -> None:
 
 
 for command in (
-    *(listing.ls, listing.info, values.show, values.stats, auditing.verify, checking.diff),
+    *(listing.ls, listing.info, values.show, values.stats, auditing.verify, comparing.diff),
     *(viewing.history, viewing.report),
     *(producing.convert, producing.average, producing.merge, auditing.prune),
 ):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from bundle.reading.display import printable
+from bundle.storage import urls
 from bundle.work import Progress
 
 # A longer cell pushes the rest of its own row aside, and does not widen the whole table.
@@ -58,5 +59,5 @@ def progress_bar(label: str, of_bytes: bool = True) -> Iterator[Progress | None]
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(printable(label)[-40:], total=None)
+        task = bar.add_task(printable(urls.scrubbed(label))[-40:], total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

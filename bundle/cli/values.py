@@ -25,6 +25,7 @@ from bundle.graph.objects import Node, ObjectGraph
 from bundle.graph.paths import ATTRIBUTES, GRAPH_KEY, VARIABLE
 from bundle.reading.checkpoint import Checkpoint, Tensor, view_of
 from bundle.reading.display import histogram_text, number_text, printable, shape_text
+from bundle.storage import urls
 
 _EDGE = 3
 _READ_WHOLE = 64 << 20
@@ -171,7 +172,7 @@ def stats(
     with progress_bar(path) as progress:
         found = bundle.stats(path, include=globs, progress=progress, **options)
     if globs and not found:
-        raise ValueError(f"no numeric tensor in {path} matches {some(globs)}")
+        raise ValueError(f"no numeric tensor in {urls.scrubbed(path)} matches {some(globs)}")
     if as_json:
         say_json({"tensors": [{"name": name, **asdict(s)} for name, s in found.items()]})
         return

@@ -19,6 +19,7 @@ from bundle.cli.terminal import complain, progress_bar, say, say_json, say_table
 from bundle.errors import some
 from bundle.reading.display import counted
 from bundle.reading.view import Choice
+from bundle.storage import urls
 
 _MOST_EVENTS = 10
 
@@ -45,7 +46,7 @@ def history(
     for problem in found.skipped:
         complain(f"skipped: {problem}")
     if globs and found.steps and not found.norms:
-        raise ValueError(f"no floating-point tensor in {path} matches {some(globs)}")
+        raise ValueError(f"no floating-point tensor in {urls.scrubbed(path)} matches {some(globs)}")
     if as_json:
         events = [event._asdict() for event in found.events]
         say_json({**asdict(found), "events": events, "first": events[0] if events else None})

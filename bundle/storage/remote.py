@@ -243,17 +243,6 @@ class RemoteFolder(Distant):
         if not self.writable:
             raise self._read_only()
 
-    def modified(self, name: str) -> float | None:
-        if self.kind(name) != "file":
-            return None
-        with (
-            suppress(FileNotFoundError),
-            _requesting(self.join(name)),
-            suppress(NotImplementedError),
-        ):
-            return float(self.fs.modified(self.key(name)).timestamp())
-        return None
-
     def make(self, durable: bool) -> None:
         self._check_writable()
         # In an object store this would create the bucket, and nothing else is needed.

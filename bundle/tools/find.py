@@ -31,7 +31,10 @@ def find(
     """
     top = existing_folder(folder, storage_options)
     everything = walk(top) if recursive else in_folder(top)
-    return [found.location.prefix for found in everything if found.is_whole]
+    prefixes = [found.location.prefix for found in everything if found.is_whole]
+    if not prefixes and top.refusal:
+        raise top.refusal
+    return prefixes
 
 
 def folder_at(path: PathLike, options: StorageOptions) -> Folder:

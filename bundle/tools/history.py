@@ -7,7 +7,6 @@ from math import inf, isfinite, isnan, log, prod
 from typing import Literal, NamedTuple
 
 from bundle.errors import BundleError
-from bundle.finding.recognising import checkpoints_in, other_formats_in
 from bundle.finding.search import locate
 from bundle.formats import filenames
 from bundle.formats.location import Location
@@ -18,6 +17,7 @@ from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.tensor.sweep import Sweeper
 from bundle.tools import jumps
+from bundle.tools.find import in_folder
 from bundle.tools.norms import joined, norm
 from bundle.tools.verify import Problem
 from bundle.work import Meter, Progress
@@ -145,9 +145,8 @@ def checkpoints_of(run: PathLike, options: StorageOptions) -> list[Location]:
     folder, name = resolve(run, options)
     found = []
     if not name or folder.kind(name) == "folder":
-        folder = folder.child(name) if name else folder
-        found = checkpoints_in(folder) or other_formats_in(folder)
-    found.sort(key=lambda at: (filenames.step_of(at.stem) or 0, at.stem))
+        found = [item.location for item in in_folder(folder.child(name) if name else folder)]
+        found = [at for at in found if at.is_tensorflow] or found
     return found if len(found) > 1 else [locate(run, options)]
 
 

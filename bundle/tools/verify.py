@@ -1,6 +1,6 @@
 """Checking a whole checkpoint, and reporting all that is wrong with it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,9 +14,11 @@ from bundle.finding.training import offer_older
 from bundle.formats.base import ignore
 from bundle.formats.damage import Damage
 from bundle.graph.paths import GRAPH_KEY
+from bundle.reading.display import Shown, counted, size_text
 from bundle.reading.opening import Opener
 from bundle.reading.reader import Reader
 from bundle.reading.view import View
+from bundle.storage import urls
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.tensor.records import Record
 from bundle.tools import checks
@@ -43,8 +45,8 @@ class Problem:
         return self.message
 
 
-@dataclass
-class Report:
+@dataclass(repr=False)
+class Report(Shown):
     """What `verify` found. It is true if the checkpoint is intact; warnings do no harm."""
 
     prefix: str
@@ -60,6 +62,21 @@ class Report:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def _headline(self) -> str:
+        kinds = ", ".join(dict.fromkeys(problem.kind for problem in self.problems))
+        content = f"OK, {counted(self.num_tensors, 'tensor')}, {size_text(self.nbytes)}"
+        verdict = (
+            content if self.ok else f"FAILED, {counted(len(self.problems), 'problem')} ({kinds})"
+        )
+        warnings = f", {counted(len(self.warnings), 'warning')}" if self.warnings else ""
+        return f"of {self.prefix!r}: {verdict}{warnings}"
+
+    def _table(self) -> tuple[Sequence[str], Iterable[Sequence[str]]]:
+        findings = ("problem", self.problems), ("warning", self.warnings)
+        return ("", "Kind", ""), (
+            (what, f.kind, f.message) for what, some in findings for f in some
+        )
 
 
 def verify(
@@ -116,21 +133,21 @@ def examine(
         # Data files without their index are what is left of a checkpoint.
         if isinstance(error, CheckpointNotFoundError) and error.kind != "missing-file":
             raise
-        return Report(str(path), [Problem._of(error)])
+        return Report(urls.scrubbed(str(path)), [Problem._of(error)])
 
 
 def _examine(check_values: CheckValues, view: View) -> Report:
     reader = view.reader
     report, damage = Report(reader.location.prefix), Damage()
 
-    def counted() -> Iterator[Record]:
+    def tallied() -> Iterator[Record]:
         for record in reader.scan(damage.add):
             report.num_tensors += 1
             report.nbytes += record.nbytes
             yield record
 
     reader.hold()
-    check_values(reader, counted(), damage)
+    check_values(reader, tallied(), damage)
     is_listed = all(error.tensors for error in damage.errors)
     problems, warnings = reader.format_findings()
     errors = reader.explain(damage)

@@ -47,7 +47,7 @@ def step_in(stem: str) -> int | None:
 
 def steps_in(folder: Folder) -> tuple[set[int], set[int]]:
     """The steps that have an index, and those that have only data files."""
-    files = [name for name, kind in folder.list().items() if kind == "file"]
+    files = [name for name, kind in folder.inventory().items() if kind == "file"]
     indexed = {step_in(name.removesuffix(".index")) for name in files if name.endswith(".index")}
     with_data = {step_in(match["stem"]) for match in map(filenames.SHARD.fullmatch, files) if match}
     whole = {step for step in indexed if step is not None}
