@@ -9,7 +9,7 @@ import click
 import bundle
 from bundle.cli.options import json_option, path_argument, storage_option, threads_option
 from bundle.cli.terminal import complain, progress_bar, say, say_json, say_table
-from bundle.errors import CheckpointNotFoundError
+from bundle.errors import CheckpointNotFoundError, some
 from bundle.reading.display import counted, size_text
 from bundle.storage.paths import StorageOptions
 
@@ -90,6 +90,9 @@ def _say_report(report: "bundle.Report", told: "set[bundle.Problem]") -> None:
     say(*(f"  {problem.kind}: {problem}" for problem in report.problems))
     say(*(f"  warning: {warning}" for warning in report.warnings if warning not in told))
     told.update(report.warnings)
+    if report.skipped:
+        others = f"{counted(len(report.skipped), 'other checkpoint')}: {some(report.skipped, 3)}"
+        say(f"  skipped {others}. --recursive checks them all.")
 
 
 @click.command()

@@ -10,14 +10,12 @@ from bundle.finding.training import TrainingFolder
 from bundle.formats import filenames
 from bundle.formats.damage import Damage
 from bundle.formats.graph import bare_graph
-from bundle.formats.location import Location
 from bundle.graph import needs, saved_model
 from bundle.graph.objects import ObjectGraph, keys_of
 from bundle.pb import model_pb2
 from bundle.reading.reader import Reader
 from bundle.reading.view import View
 from bundle.storage.base import Folder, stays_inside
-from bundle.tools.find import in_folder
 
 
 def graph_problems(view: View, comparable: bool) -> list[BundleError]:
@@ -141,21 +139,10 @@ def harmless_findings(view: View) -> Iterator[BundleError]:
         yield from _file_findings(reader, folder, stem)
         if reader.location.is_tensorflow:
             yield from TrainingFolder(folder).warnings()
-        if reader.location.is_newest:
-            yield from _unchecked(reader.location)
     above, name = folder.split() or (folder, "")
     if stem == name == filenames.VARIABLES and not reader.location.graph_file:
         reason = "these are the variables of a SavedModel whose graph file is not here"
         yield BundleError(reason, kind="absent-graph", file=above.join(filenames.SAVED_MODELS[0]))
-
-
-def _unchecked(newest: Location) -> Iterator[BundleError]:
-    """Whoever verifies a training folder may think that all of it has been checked."""
-    everything = (found.location for found in in_folder(newest.folder))
-    if others := [at.stem for at in everything if at.identity != newest.identity]:
-        reason = f"only the newest checkpoint was checked. Skipped {len(others):,}: {some(others)}"
-        remedy = "`verify --recursive` checks them all."
-        yield BundleError(reason, kind="skipped", file=newest.folder.path or ".", remedy=remedy)
 
 
 def _meta_findings(view: View) -> Iterator[BundleError]:

@@ -13,6 +13,7 @@ from bundle.errors import DAMAGE, BundleError, CheckpointNotFoundError, CorruptE
 from bundle.finding.training import offer_older
 from bundle.formats.base import ignore
 from bundle.formats.damage import Damage
+from bundle.formats.location import Location
 from bundle.graph.paths import GRAPH_KEY
 from bundle.reading.display import Shown, counted, size_text
 from bundle.reading.opening import Opener
@@ -22,6 +23,7 @@ from bundle.storage import urls
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.tensor.records import Record
 from bundle.tools import checks
+from bundle.tools.find import in_folder
 from bundle.work import Meter, Progress
 
 CheckValues = Callable[[Reader, Iterator[Record], Damage], None]
@@ -54,6 +56,8 @@ class Report(Shown):
     warnings: list[Problem] = field(default_factory=list)
     num_tensors: int = 0
     nbytes: int = 0
+    skipped: list[str] = field(default_factory=list)
+    """The other checkpoints of a training folder, of which only the newest was checked."""
 
     @property
     def ok(self) -> bool:
@@ -90,7 +94,7 @@ def verify(
     """Check a checkpoint's index, slices, checksums and graphs, in bounded memory.
 
     Damage is reported and not raised. With `finite=True`, NaN and infinity are problems too.
-    Of a training folder it checks the newest checkpoint, and a warning names the others.
+    Of a training folder it checks the newest checkpoint, and the report's `skipped` has the rest.
     """
 
     def check_values(reader: Reader, records: Iterator[Record], damage: Damage) -> None:
@@ -158,4 +162,15 @@ def _examine(check_values: CheckValues, view: View) -> Report:
         offer_older(errors[0], reader.location)
     report.problems = [Problem._of(error) for error in errors]
     report.warnings = [Problem._of(error) for error in (*warnings, *checks.harmless_findings(view))]
+    report.skipped = _skipped(reader.location)
     return report
+
+
+def _skipped(checked: Location) -> list[str]:
+    """Whoever verifies a training folder might think that all of it has been checked."""
+    # Whoever may read a checkpoint may still be forbidden to list its folder.
+    with suppress(PermissionError):
+        if checked.is_newest:
+            others = (found.location for found in in_folder(checked.folder))
+            return [at.prefix for at in others if at.identity != checked.identity]
+    return []

@@ -87,13 +87,15 @@ def test_finding_in_an_archive_and_in_what_is_no_folder(tmp_path):
 
 def test_verify_says_what_it_skipped(tmp_path, cli):
     fill(tmp_path, "ckpt-1", update_state=True)
-    assert not bundle.verify(tmp_path).warnings
+    assert not bundle.verify(tmp_path).skipped
     fill(tmp_path, "ckpt-2", "ckpt-3", update_state=True)
     os.truncate(data_of(tmp_path / "ckpt-1"), 3)
     index_of(tmp_path / "ckpt-2").unlink()
-    assert [warning.kind for warning in bundle.verify(tmp_path).warnings] == ["skipped"]
-    assert "Skipped 2: 'ckpt-1', 'ckpt-2'. `verify --recursive`" in cli("verify", tmp_path)
-    assert not bundle.verify(tmp_path / "ckpt-3").warnings
+    skipped = [str(tmp_path / "ckpt-1"), str(tmp_path / "ckpt-2")]
+    assert bundle.verify(tmp_path).skipped == skipped
+    assert cli("verify", tmp_path, "--json")["checkpoints"][0]["skipped"] == skipped
+    assert f"skipped 2 other checkpoints: {skipped[0]!r}" in cli("verify", tmp_path)
+    assert not bundle.verify(tmp_path / "ckpt-3").skipped
 
 
 def test_verify_checks_a_whole_tree(tmp_path, cli):
