@@ -96,7 +96,8 @@ def load(
 def _lazy(reader: Reader, record: Record, verify: bool, most: int) -> da.Array:
     version = _Version(reader.location, reader.version)
     source = "checkpoint-" + tokenize(str(reader.location.identity), reader.path, version.stamp)
-    name = "tensor-" + tokenize(source, ascii(record.name), verify, most)
+    checksums = [entry.crc32c for entry in record.entries]
+    name = "tensor-" + tokenize(source, ascii(record.name), checksums, verify, most)
     seekable = all(map(reader.is_seekable, reader.entries_in(record, boxes.whole(record.shape))))
     edges = _grid(record, most // record.type.footprint if seekable else None)
     axes = [[(a, b - a) for a, b in pairwise(axis)] for axis in edges]
@@ -104,16 +105,16 @@ def _lazy(reader: Reader, record: Record, verify: bool, most: int) -> da.Array:
     graph: dict[Any, Any] = {source: version}
     for cell in product(*map(enumerate, axes)):
         key, box = (name, *(i for i, _ in cell)), tuple(part for _, part in cell)
-        entry = next(iter(reader.entries_in(record, box)), None)
+        entry = _first_entry(reader, record, box)
         if entry is None or entry.extent == box or (seekable and not verify):
-            graph[key] = partial(_read, record.name, box, verify), source
+            graph[key] = partial(_read, record.name, box, entry, verify), source
             continue
         shared = f"entry-{name}", numbers[entry]
         if seekable:
             graph[shared] = partial(_check_entry, entry), source
-            graph[key] = partial(_read_checked, record.name, box, entry.shard_id), source, shared
+            graph[key] = partial(_read_checked, box, entry), source, shared
         else:
-            graph[shared] = partial(_read, record.name, entry.extent, verify), source
+            graph[shared] = partial(_read, record.name, entry.extent, entry, verify), source
             graph[key] = partial(_cut_out, boxes.as_index(box, entry.extent)), shared
     chunks = tuple(tuple(length for _, length in axis) for axis in axes)
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), record.type.dtype))
@@ -129,9 +130,18 @@ def _grid(record: Record, most: int | None) -> list[list[int]]:
     return [sorted(axis) if len(axis) > 1 else [0, 0] for axis in edges]
 
 
-def _read(name: str, box: Box, verify: bool, version: _Version) -> Any:
+def _read(name: str, box: Box, entry: Entry | None, verify: bool, version: _Version) -> Any:
+    """The values in a box, which lies in `entry` unless it is empty."""
     with version.open(verify) as view:
-        return view.reader.read(view.record(name), boxes.as_index(box))
+        record = view.record(name)
+        # A worker knows a local file by its size and time, which a coarse clock can give to two
+        # versions. The entry has the checksum of the values that were meant.
+        version.expect(_first_entry(view.reader, record, box), entry)
+        return view.reader.read(record, boxes.as_index(box))
+
+
+def _first_entry(reader: Reader, record: Record, box: Box) -> Entry | None:
+    return next(iter(reader.entries_in(record, box)), None)
 
 
 def _cut_out(index: tuple[Any, ...], array: NDArray[Any]) -> NDArray[Any]:
@@ -141,16 +151,17 @@ def _cut_out(index: tuple[Any, ...], array: NDArray[Any]) -> NDArray[Any]:
 def _check_entry(entry: Entry, version: _Version) -> Hashable:
     """Raise if an entry is damaged. Returns the version of the file in which it passed."""
     with version.open() as view:
+        version.expect(_first_entry(view.reader, view.record(entry.name), entry.extent), entry)
         damage = Damage()
         view.reader.check([entry], damage)
         view.reader.raise_for(damage)
         return view.reader.shard(entry.shard_id).file.version
 
 
-def _read_checked(name: str, box: Box, shard_id: int, version: _Version, passed: Hashable) -> Any:
+def _read_checked(box: Box, entry: Entry, version: _Version, passed: Hashable) -> Any:
     with version.open(verify=False) as view:
-        version.expect(view.reader.shard(shard_id).file.version, passed)
-    return _read(name, box, False, version)
+        version.expect(view.reader.shard(entry.shard_id).file.version, passed)
+    return _read(entry.name, box, entry, False, version)
 
 
 def save(

@@ -1,26 +1,54 @@
-"""Folders on this machine."""
+"""Folders on this machine, and on the network mounts that it has."""
 
 from __future__ import annotations
 
+import errno
 import io
 import mmap
 import os
 import stat
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
 
+from bundle.errors import CheckpointReplacedError
 from bundle.storage import system
 from bundle.storage.base import File, Folder, Kind, Sink, absent
 
 _WRITE_BUFFER = 256 << 10
 
 
-def _version(status: os.stat_result) -> Hashable:
-    # Not the device, which differs between machines that mount one file system.
-    return status.st_ino, status.st_size, status.st_mtime_ns
+@dataclass(frozen=True)
+class _Version:
+    """What tells a file from the others that have had its name.
+
+    Many network mounts number their inodes anew on each machine. So a version leaves the number
+    behind when it is pickled for another process, and is then compared without it.
+    """
+
+    size: int
+    modified: int
+    inode: int | None = field(default=None, hash=False)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _Version)
+            and (self.size, self.modified) == (other.size, other.modified)
+            and (self.inode == other.inode or None in (self.inode, other.inode))
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Version, (self.size, self.modified)
+
+
+def _version(status: os.stat_result) -> _Version:
+    return _Version(status.st_size, status.st_mtime_ns, status.st_ino)
 
 
 class LocalFile(File):
@@ -35,8 +63,22 @@ class LocalFile(File):
         self.size, self.version = status.st_size, _version(status)
         self._lock = threading.Lock()
 
+    def _explained(self, error: OSError) -> Exception:
+        """The error to raise for a call on the descriptor that has failed."""
+        # NFS does not keep an open file that another machine replaces or removes.
+        if error.errno == errno.ESTALE:
+            return self._replaced()
+        return OSError(error.errno, error.strerror, self._raw.name)
+
+    def _replaced(self) -> CheckpointReplacedError:
+        reason = "the file was replaced or deleted after it was opened. Open it again"
+        return CheckpointReplacedError(reason, file=str(self._raw.name))
+
     def read(self, offset: int, size: int) -> bytes:
-        data = os.pread(self._raw.fileno(), size, offset) if hasattr(os, "pread") else b""
+        try:
+            data = os.pread(self._raw.fileno(), size, offset) if hasattr(os, "pread") else b""
+        except OSError as error:
+            raise self._explained(error) from None
         if len(data) < size:
             rest = memoryview(bytearray(size - len(data)))
             self.read_into(offset + len(data), rest)
@@ -45,18 +87,26 @@ class LocalFile(File):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while len(buffer):
-            if hasattr(os, "preadv"):
-                count = os.preadv(self._raw.fileno(), [buffer], offset)
-            else:
-                with self._lock:
-                    self._raw.seek(offset)
-                    count = self._raw.readinto(buffer)
+            try:
+                count = self._read_some(offset, buffer)
+            except OSError as error:
+                raise self._explained(error) from None
             if not count:
                 raise EOFError
             offset, buffer = offset + count, buffer[count:]
 
+    def _read_some(self, offset: int, buffer: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._raw.fileno(), [buffer], offset)
+        with self._lock:
+            self._raw.seek(offset)
+            return self._raw.readinto(buffer)
+
     def changed(self) -> bool:
-        return _version(os.fstat(self._raw.fileno())) != self.version
+        try:
+            return _version(os.fstat(self._raw.fileno())) != self.version
+        except OSError as error:
+            raise self._explained(error) from None
 
     @cached_property
     def _mapping(self) -> mmap.mmap:
@@ -64,6 +114,43 @@ class LocalFile(File):
 
     def map(self) -> memoryview:
         return memoryview(self._mapping)
+
+
+class _BrieflyOpenFile(LocalFile):
+    """A file that is open only during each read, since Windows cannot replace an open file.
+
+    Otherwise a reference to it, if only in the traceback of an error, would make saves fail.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._raw.close()
+
+    @contextmanager
+    def _reopened(self) -> Iterator[LocalFile]:
+        try:
+            file = system.opening(partial(LocalFile, str(self._raw.name)))
+        except FileNotFoundError:
+            raise self._replaced() from None
+        with file._raw:
+            if file.version != self.version:
+                raise self._replaced()
+            yield file
+
+    def _read_some(self, offset: int, buffer: memoryview) -> int:
+        with self._reopened() as file:
+            return file._read_some(offset, buffer)
+
+    def changed(self) -> bool:
+        try:
+            with self._reopened():
+                return False
+        except CheckpointReplacedError:
+            return True
+
+    def map(self) -> memoryview:
+        with self._reopened() as file:
+            return file.map()
 
 
 class LocalSink(Sink):
@@ -105,6 +192,11 @@ class LocalSink(Sink):
         if durable:
             system.sync(self._file.fileno())
         self._file.close()
+        # The system's clock for files ticks only every few milliseconds, and other processes tell
+        # versions apart by their times. So the time is exact, but for random last microseconds.
+        now = time.time_ns() - int.from_bytes(os.urandom(2))
+        with suppress(OSError):
+            os.utime(self._file.name, ns=(now, now))
 
     def abandon(self) -> None:
         with suppress(OSError):
@@ -145,12 +237,12 @@ class LocalFolder(Folder):
         shown = os.path.normpath(os.path.join(self.path, os.pardir))
         return (LocalFolder("" if shown == os.curdir else shown, above), name) if name else None
 
-    def _status(self, name: str) -> os.stat_result | None:
+    def _status(self, name: str, follow_symlinks: bool = True) -> os.stat_result | None:
         try:
-            return os.stat(self._at(name))
-        except PermissionError:
-            raise
-        except (OSError, ValueError):  # Also names that no file can have.
+            return system.afresh(partial(os.stat, self._at(name), follow_symlinks=follow_symlinks))
+        except (OSError, ValueError) as error:
+            if not system.means_absent(error):
+                raise
             return None
 
     def kind(self, name: str) -> Kind | None:
@@ -160,28 +252,34 @@ class LocalFolder(Folder):
         return "file" if status and stat.S_ISREG(status.st_mode) else None
 
     def is_taken(self, name: str) -> bool:
-        return os.path.lexists(self._at(name))
+        return self._status(name, follow_symlinks=False) is not None
 
     def list(self) -> dict[str, Kind]:
         try:
-            with os.scandir(self._absolute) as entries:
-                return {
-                    entry.name: "folder" if entry.is_dir() else "file"
-                    for entry in entries
-                    if (
-                        self.kind(entry.name)
-                        if entry.is_symlink()
-                        else entry.is_file() or entry.is_dir()
-                    )
-                }
-        except (FileNotFoundError, NotADirectoryError):
+            return system.afresh(self._scan)
+        except (OSError, ValueError) as error:
+            if not system.means_absent(error):
+                raise
             return {}
+
+    def _scan(self) -> dict[str, Kind]:
+        with os.scandir(self._absolute) as entries:
+            return {
+                entry.name: "folder" if entry.is_dir() else "file"
+                for entry in entries
+                if (
+                    self.kind(entry.name)
+                    if entry.is_symlink()
+                    else entry.is_file() or entry.is_dir()
+                )
+            }
 
     def open(self, name: str) -> File:
         # Opening a named pipe would wait for ever.
         if self.kind(name) != "file":
             raise absent(self.join(name))
-        return LocalFile(self._at(name))
+        type = _BrieflyOpenFile if sys.platform == "win32" else LocalFile
+        return system.opening(partial(type, self._at(name)))
 
     def version(self, name: str) -> Hashable | None:
         status = self._status(name)
@@ -213,7 +311,7 @@ class LocalFolder(Folder):
 
     def move(self, source: Folder, name: str, to: str) -> None:
         assert isinstance(source, LocalFolder)
-        system.replace(source._at(name), self._at(to))
+        system.displacing(self.join(to), partial(os.replace, source._at(name), self._at(to)))
 
     def link(self, source: Folder, name: str, to: str, durable: bool) -> None:
         if isinstance(source, LocalFolder):
@@ -229,7 +327,7 @@ class LocalFolder(Folder):
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self._at(name))
+            system.displacing(self.join(name), partial(os.unlink, self._at(name)))
 
     def remove_folder(self, name: str) -> None:
         super().remove_folder(name)
@@ -241,22 +339,30 @@ class LocalFolder(Folder):
 
     @contextmanager
     def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
-        owner = os.getpid()
+        owner, path = os.getpid(), self._at(name)
         while True:
-            descriptor = os.open(self._at(name), os.O_RDWR | os.O_CREAT, 0o666)
-            held = False
+            descriptor = system.opening(partial(os.open, path, os.O_RDWR | os.O_CREAT, 0o666))
+            held = None
             try:
-                if not system.lock(descriptor, wait):
-                    yield False
-                    return
-                # The last holder removed the file, so ours may no longer be the one with this name.
-                status = self._status(name)
-                if held := bool(status and os.path.samestat(status, os.fstat(descriptor))):
-                    yield True
+                if (held := self._take(name, descriptor, wait)) is not None:
+                    yield held
                     return
             finally:
                 # A forked child shares the lock, and must leave it to its parent.
                 if held and os.getpid() == owner:
-                    system.unlock(descriptor, self._at(name))
+                    system.unlock(descriptor, path)
                 else:
                     os.close(descriptor)
+
+    def _take(self, name: str, descriptor: int, wait: bool) -> bool | None:
+        """Whether a lock was granted, or None if its last holder has removed the file meanwhile."""
+        try:
+            if not system.lock(descriptor, wait):
+                return False
+            locked = os.fstat(descriptor)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return None
+        named = self._status(name)
+        return True if named and os.path.samestat(named, locked) else None

@@ -1,13 +1,27 @@
-"""The system calls that differ between Linux, macOS and Windows."""
+"""The system calls that differ between Linux, macOS and Windows, and on network mounts."""
 
 import errno
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _NOT_OFFERED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
 _MOST_OPEN_FILES = 4096
+
+_NO_SUCH_NAME = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EILSEQ}
+# Windows's own codes for a name with a character such as `?`, and for a loop of links.
+_INVALID_NAME, _CANT_RESOLVE_FILENAME = 123, 1921
+
+_STALE_ATTEMPTS = 3
+_PAUSE = 0.01
+# In seconds. A reader may hold a file for a long read, but a writer only while it renames it.
+_WAIT_FOR_READERS, _WAIT_FOR_WRITERS = 10.0, 0.5
 
 if sys.platform == "win32":
     import msvcrt
@@ -23,7 +37,7 @@ if sys.platform == "win32":
             except PermissionError:
                 if not wait:
                     return False
-                time.sleep(0.01)
+                time.sleep(_PAUSE)
             else:
                 return True
 
@@ -106,15 +120,72 @@ def sync(descriptor: int) -> None:
 
 def preallocate(descriptor: int, offset: int, size: int) -> None:
     """Claim disk space in one go, which makes filling it faster. Writing reports any failure."""
-    if hasattr(os, "posix_fallocate"):
-        with suppress(OSError):
-            os.posix_fallocate(descriptor, offset, size)
+    if fallocate := _fallocate():
+        fallocate(descriptor, 0, offset, size)
 
 
-def replace(source: str, destination: str) -> None:
-    """Rename over an existing file. On Windows that must wait for its readers."""
-    for _ in range(500 if sys.platform == "win32" else 0):
+@cache
+def _fallocate() -> Any:
+    """Linux's own call, which does nothing on a file system that lacks it.
+
+    There, as on many network mounts, `os.posix_fallocate` would write to every block instead.
+    """
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    library = ctypes.CDLL(None)
+    call = getattr(library, "fallocate64", None) or getattr(library, "fallocate", None)
+    if call:
+        call.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
+    return call
+
+
+def means_absent(error: OSError | ValueError) -> bool:
+    """Whether an error says that nothing has or can have a name, and not that looking failed."""
+    if isinstance(error, ValueError):
+        return True
+    # Python reports every Windows error that it does not know as EINVAL, a lost network too.
+    is_invalid = getattr(error, "winerror", None) in (None, _INVALID_NAME, _CANT_RESOLVE_FILENAME)
+    return error.errno in _NO_SUCH_NAME or (error.errno == errno.EINVAL and is_invalid)
+
+
+def afresh(call: Callable[[], T]) -> T:
+    """Make a call that takes a path, and again if NFS remembered a file that has been replaced."""
+    for _ in range(_STALE_ATTEMPTS - 1):
+        try:
+            return call()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return call()
+
+
+def _patiently(call: Callable[[], T], seconds: float) -> T:
+    """Windows refuses a file that is in use as if it were forbidden, so there we try again."""
+    deadline = time.monotonic() + seconds
+    while sys.platform == "win32" and time.monotonic() < deadline:
         with suppress(PermissionError):
-            return os.replace(source, destination)
-        time.sleep(0.02)
-    return os.replace(source, destination)
+            return afresh(call)
+        time.sleep(_PAUSE)
+    return afresh(call)
+
+
+def opening(call: Callable[[], T]) -> T:
+    """Make a call that opens a file, which someone may be replacing just now."""
+    return _patiently(call, _WAIT_FOR_WRITERS)
+
+
+def displacing(path: str, call: Callable[[], None]) -> None:
+    """Make a call that replaces or removes the file at `path`, which someone may be reading."""
+    try:
+        _patiently(call, _WAIT_FOR_READERS)
+    except PermissionError as error:
+        if sys.platform != "win32":
+            raise
+        reason = (
+            "Windows cannot replace or remove a file that is open, mapped or read-only. Delete any"
+            " arrays that were read from it with mmap=True, close other programs that use it, or"
+            " save under another name"
+        )
+        raise PermissionError(errno.EACCES, reason, path) from error

@@ -7,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.checkpoints import craft, data_of, entry, floats, header, same
+from support.checkpoints import craft, data_of, entry, floats, header, posix_only, same
 
 import bundle
 from bundle.codec.checksum import combine, crc32c, mask
@@ -45,6 +45,7 @@ def test_the_overlap_check_is_linear(monkeypatch, broken):
     assert len(calls) < 30 * len(slices)
 
 
+@posix_only("there is no limit on open files to lower")
 def test_more_shards_than_open_files(prefix):
     script = """
 import resource, sys, numpy as np, bundle
@@ -57,6 +58,7 @@ print(bundle.load(sys.argv[1] + "2")["w"].sum(), bundle.verify(sys.argv[1]).ok)
     assert subprocess.check_output([sys.executable, "-c", script, prefix]) == b"44850 True\n"
 
 
+@posix_only("NTFS would write out the 4 GiB of zeros")
 def test_a_tensor_over_4_gib(prefix):
     # A sparse file of zeros with a marked end, which takes no room on disk.
     size, crc = (4 << 30) + 3, crc32c(bytes(1 << 20))

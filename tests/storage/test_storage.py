@@ -1,5 +1,6 @@
 """One suite for every kind of storage."""
 
+import os
 import pickle
 import shutil
 import tarfile
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.checkpoints import FIXTURES, data_of, flip_tensor, floats, layers, same
+from support.checkpoints import FIXTURES, WINDOWS, data_of, flip_tensor, floats, layers, same
 
 import bundle
 from bundle.storage.paths import resolve
@@ -46,7 +47,7 @@ def publish(request, tmp_path):
     def publish(source):
         folder = shutil.copytree(source, tmp_path / "site/my model")
         files = {
-            path: str(path.relative_to(folder.parent))
+            path: path.relative_to(folder.parent).as_posix()
             for path in folder.rglob("*")
             if path.is_file()
         }
@@ -71,7 +72,7 @@ def publish(request, tmp_path):
             return str(path), {}
         web = request.getfixturevalue("web")
         web.ranges, web.head = "ranges" not in kind, "HEAD" not in kind
-        return f"{web.url}/{path.relative_to(tmp_path)}", {}
+        return f"{web.url}/{path.relative_to(tmp_path).as_posix()}", {}
 
     return publish
 
@@ -139,7 +140,8 @@ def test_saves_and_overwrites_leave_only_the_usual_files(place):
         assert same(bundle.load(path, **options), TENSORS)
         shards = [data_of("run[1]", id, count).name for id in range(count)]
         assert sorted(folder.list()) == ["checkpoint", *shards, "run[1].index"]
-    assert bundle.compat.latest_checkpoint(path, **options) == path + "/run[1]"
+    separator = "/" if "://" in path else os.sep
+    assert bundle.compat.latest_checkpoint(path, **options) == f"{path}{separator}run[1]"
     with pytest.raises(ZeroDivisionError), bundle.create(path + "/run[1]", **options) as out:
         out["w"] = floats(9)
         out["x"] = 1 / 0
@@ -159,7 +161,7 @@ def test_a_replaced_checkpoint_never_gives_the_new_values(place):
                 try:
                     assert same(checkpoint["w"][index], old[index])
                 except bundle.CheckpointReplacedError:
-                    assert "://" in path
+                    assert "://" in path or WINDOWS
 
 
 @writable

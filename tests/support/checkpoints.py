@@ -2,10 +2,13 @@
 
 import io
 import struct
+import sys
+import zipfile
 from pathlib import Path
 
 import cramjam
 import numpy as np
+import pytest
 
 import bundle
 from bundle import dtypes
@@ -22,6 +25,11 @@ FIXED_WIDTH = [type for type in dtypes.TYPES if type.width]
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%b\nsize 123456\n" % (
     b"a" * 64
 )
+WINDOWS = sys.platform == "win32"
+
+
+def posix_only(reason):
+    return pytest.mark.skipif(WINDOWS, reason=reason)
 
 
 def floats(*shape, seed=0):
@@ -83,6 +91,16 @@ def flip_tensor(prefix, name):
 
 def kinds(path):
     return [problem.kind for problem in bundle.verify(path).problems]
+
+
+def zip_of(members, method=zipfile.ZIP_STORED):
+    """A zip with exactly these names, which `zipfile` would change on Windows."""
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        for name, data in members.items():
+            info = zipfile.ZipInfo()
+            info.filename = name
+            archive.writestr(info, data, method)
+    return out.getvalue()
 
 
 def block_of(pairs):

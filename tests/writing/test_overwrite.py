@@ -10,7 +10,18 @@ import time
 
 import numpy as np
 import pytest
-from support.checkpoints import VALUE, contents_of, data_of, flip, floats, index_of, names_in, same
+from support.checkpoints import (
+    VALUE,
+    WINDOWS,
+    contents_of,
+    data_of,
+    flip,
+    floats,
+    index_of,
+    names_in,
+    posix_only,
+    same,
+)
 from support.steps import (
     NEW,
     OLD,
@@ -38,6 +49,10 @@ def allowed(case):
     return {"none" if OVERWRITES[case][0] is None else "old", "new"}
 
 
+watches_open_files = posix_only("the model of a disk holds files open while they are renamed")
+
+
+@watches_open_files
 @pytest.mark.parametrize("hard_links", [True, False])
 @pytest.mark.parametrize("case", OVERWRITES)
 def test_a_kill_or_a_power_cut_at_every_step(tmp_path, case, hard_links):
@@ -47,6 +62,7 @@ def test_a_kill_or_a_power_cut_at_every_step(tmp_path, case, hard_links):
     assert {seen[state] for state in after} == {"new"}
 
 
+@watches_open_files
 def test_the_power_cut_model_does_catch_missing_syncs(tmp_path):
     _, after = watch_overwrite(tmp_path / "live", "one shard", durable=False)
     assert not all(bundle.verify(lay_out(s, tmp_path / str(n))).ok for n, s in enumerate(after))
@@ -144,9 +160,10 @@ def test_an_open_checkpoint_keeps_its_version_or_says_so(prefix, verify):
     with bundle.open(prefix, verify=verify) as checkpoint:
         checkpoint["t0000"].read()
         bundle.save(prefix, NEW, max_shard_size=256)
-        assert same(checkpoint["t0000"][1:], OLD["t0000"][1:])
+        if not WINDOWS:
+            assert same(checkpoint["t0000"][1:], OLD["t0000"][1:])
         with pytest.raises(bundle.CheckpointReplacedError, match="replaced"):
-            checkpoint["t0001"].read()
+            checkpoint["t0000" if WINDOWS else "t0001"].read()
 
 
 def test_a_file_that_is_changed_in_place_is_not_trusted_again(prefix):
@@ -184,7 +201,7 @@ def start_writer(prefix, first):
     writer = subprocess.Popen(
         [sys.executable, "-c", WRITER, prefix, str(first)], stdout=subprocess.PIPE
     )
-    assert writer.stdout.readline() == b"saving\n"
+    assert writer.stdout.readline().rstrip() == b"saving"
     writer.stdout.close()
     return writer
 
