@@ -16,22 +16,36 @@ import re
 import tarfile
 import threading
 import zipfile
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
-from bundle.errors import CorruptError
+from bundle.errors import CheckpointReplacedError, CorruptError, UnsupportedError
 from bundle.storage.base import File, Folder, Kind, absent, archive_kind
 from bundle.storage.spool import Spool
-from bundle.storage.zips import FileObject, Zip, unpacking
+from bundle.storage.zips import FileObject, Zip, check_growth, unpacking
 
 _STEP = 1 << 20
+_LONGEST_NAME = 4096
+_MOST_NAMES = 200_000
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
 }
+
+
+Tree = dict[str, "Tree | Callable[[], File]"]
+"""A folder. A file in it is the function that opens it."""
+
+
+class _TarFileObject(io.BufferedReader):
+    """`tarfile` reads a long name in one go, whatever size its header claims."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and not 0 <= size <= _STEP:
+            raise tarfile.ReadError(f"a header claims {size:,} bytes")
+        return super().read(size)
 
 
 class _Member(File):
@@ -57,25 +71,43 @@ class _Archive:
         self.place = folder, name, is_zip
         self.path = folder.join(name)
         self.file = folder.open(name)
-        self.folders: defaultdict[str, dict[str, Kind]] = defaultdict(dict)
-        self.members: dict[str, Callable[[], File]] = {}
+        self.top: Tree = {}
+        self._names = 0
         self.damage: CorruptError | None = None
         self._lock = threading.Lock()
-        with unpacking(self.path):
-            for member, opener in self._zip_members() if is_zip else self._tar_members():
-                self._add(member, opener)
+        for member, opener in self._zip_members() if is_zip else self._tar_members():
+            self._add(member, opener)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Archive, self.place
 
+    def _read(self, offset: int, size: int) -> bytes:
+        try:
+            return self.file.read(offset, size)
+        except EOFError:
+            reason = "the archive was replaced after it was opened. Open it again"
+            raise CheckpointReplacedError(reason, file=self.path) from None
+
     def _add(self, member: str, opener: Callable[[], File]) -> None:
+        if len(member) > _LONGEST_NAME:
+            reason = f"a member's name has over {_LONGEST_NAME:,} characters"
+            raise UnsupportedError(reason, file=self.path)
         *folders, name = posixpath.normpath("/" + member).lstrip("/").split("/")
-        inner = ""
+        tree = self.top
         for folder in folders:
-            self.folders[inner][folder] = "folder"
-            inner += folder + "/"
-        self.folders[inner][name] = "file"
-        self.members[inner + name] = opener
+            if not isinstance(inner := tree.get(folder), dict):
+                self._count_name()
+                inner = tree[folder] = {}
+            tree = inner
+        # Some archivers list a folder as if it were an empty file.
+        if name and not isinstance(tree.get(name), dict):
+            tree[name] = opener
+
+    def _count_name(self) -> None:
+        self._names += 1
+        if self._names > _MOST_NAMES:
+            reason = f"the archive has over {_MOST_NAMES:,} files and folders"
+            raise UnsupportedError(reason, file=self.path, remedy="Unpack it first.")
 
     def _in_place(self, file: File, start: int, size: int) -> File:
         def read(offset: int, count: int) -> bytes:
@@ -83,44 +115,41 @@ class _Archive:
 
         return _Member(self, read, size)
 
-    def _spool(self, open_stream: Callable[[], Any]) -> Spool:
-        def parts() -> Iterator[bytes]:
-            # Streams share the archive's position.
-            with unpacking(self.path):
-                with self._lock:
-                    stream = open_stream()
-                while stream:
-                    with self._lock:
-                        part = stream.read1(_STEP)
-                    if not part:
-                        return
-                    yield part
-
-        return Spool(parts())
-
     def _zip_members(self) -> Iterator[tuple[str, Callable[[], File]]]:
-        archive = Zip(self.file.read, self.file.size, self.path)
+        archive = Zip(self._read, self.file.size, self.path)
 
         def open_member(info: zipfile.ZipInfo) -> File:
             if archive.is_plain(info):
                 return self._in_place(self.file, archive.start_of(info), info.file_size)
             return _Member(self, Spool(archive.unpack(info)).read, info.file_size)
 
-        return ((name, partial(open_member, info)) for name, info in archive.members.items())
+        for name, info in archive.members.items():
+            self._count_name()
+            # PowerShell and .NET have written backslashes, although the format forbids them.
+            if not name.endswith("\\"):
+                yield name.replace("\\", "/"), partial(open_member, info)
 
     def _decompressed(self) -> File:
         """The archive itself or, if it is compressed, as much of it as can be unpacked."""
-        head = self.file.read(0, min(self.file.size, 8))
+        head = self._read(0, min(self.file.size, 8))
         for magic, decompress in _DECOMPRESSORS.items():
             if head.startswith(magic):
-                source = io.BufferedReader(FileObject(self.file.read, self.file.size), _STEP)
-                spool = self._spool(partial(decompress, source))
-                try:
-                    spool.extend(math.inf)
-                except CorruptError as error:
-                    self.damage = error
-                return _Member(self, spool.read, spool.extend(0))
+                spool = Spool(self._unpacked_parts(decompress))
+                size = spool.extend(math.inf)
+                return _Member(self, spool.read, size)
         return self.file
+
+    def _unpacked_parts(self, decompress: Callable[..., Any]) -> Iterator[bytes]:
+        source, size = FileObject(self._read, self.file.size), 0
+        stream = decompress(io.BufferedReader(source, _STEP))
+        try:
+            with source.keeping_failures(), unpacking(self.path):
+                while part := stream.read1(_STEP):
+                    size += len(part)
+                    check_growth(self.file.size, size, self.path)
+                    yield part
+        except CorruptError as error:
+            self.damage = error
 
     def _tar_members(self) -> Iterator[tuple[str, Callable[[], File]]]:
         file, name = self._decompressed(), self.place[1]
@@ -128,31 +157,43 @@ class _Archive:
             file.read(0, min(file.size, tarfile.BLOCKSIZE))
         ):
             # One file was compressed, with no tar around it.
-            return iter([(re.sub(r"\.(?:gz|bz2|xz)$", "", name), lambda: file)])
-        archive = tarfile.TarFile(fileobj=io.BufferedReader(FileObject(file.read, file.size), 2048))
-        members = []
+            yield re.sub(r"\.(?:gz|bz2|xz)$", "", name), lambda: file
+            return
+        source = FileObject(file.read, file.size)
+        with source.keeping_failures(), unpacking(self.path):
+            archive = tarfile.TarFile(fileobj=_TarFileObject(source, 2048))
+
+        def open_member(info: tarfile.TarInfo) -> File:
+            if info.isfile() and not info.issparse():
+                size = max(min(info.size, file.size - info.offset_data), 0)
+                return self._in_place(file, info.offset_data, size)
+            # This is a link to another member, or a file with holes. Only `tarfile` can read
+            # those, and its streams share the archive's position.
+            try:
+                with self._lock, source.keeping_failures(), unpacking(self.path):
+                    stream: Any = archive.extractfile(info)
+                    size = stream.seek(0, io.SEEK_END) if stream else 0
+            except (KeyError, RecursionError):
+                raise absent(info.name) from None
+            check_growth(self.file.size, size, self.path)
+
+            def parts() -> Iterator[bytes]:
+                for offset in range(0, size, _STEP):
+                    with self._lock, source.keeping_failures(), unpacking(self.path):
+                        stream.seek(offset)
+                        part = stream.read(_STEP)
+                    yield part
+
+            return _Member(self, Spool(parts()).read, size)
+
         try:
-            with unpacking(self.path):
+            with source.keeping_failures(), unpacking(self.path):
                 while info := archive.next():
-                    members.append(info)
+                    self._count_name()
+                    if not info.isdir():
+                        yield info.name, partial(open_member, info)
         except CorruptError as error:
             self.damage = self.damage or error
-
-        def opener(info: tarfile.TarInfo) -> Callable[[], File]:
-            def open_member() -> File:
-                if info.isfile() and not info.issparse():
-                    return self._in_place(
-                        file, info.offset_data, min(info.size, file.size - info.offset_data)
-                    )
-                try:  # A link to another member, or a file with holes.
-                    spool = self._spool(lambda: archive.extractfile(info))
-                    return _Member(self, spool.read, spool.extend(math.inf))
-                except (KeyError, RecursionError):
-                    raise absent(info.name) from None
-
-            return open_member
-
-        return ((info.name, opener(info)) for info in members if not info.isdir())
 
 
 class ArchiveFolder(Folder):
@@ -184,16 +225,28 @@ class ArchiveFolder(Folder):
         above, slash, name = self._inner[:-1].rpartition("/")
         return (ArchiveFolder(self._archive, above + slash, self._spelling), name) if name else None
 
+    @property
+    def _tree(self) -> Tree:
+        tree = self._archive.top
+        for name in self._inner.split("/")[:-1]:
+            tree = inner if isinstance(inner := tree.get(name), dict) else {}
+        return tree
+
     def kind(self, name: str) -> Kind | None:
-        return self._archive.folders.get(self._inner, {}).get(name)
+        found = self._tree.get(name)
+        return None if found is None else _kind_of(found)
 
     def list(self) -> dict[str, Kind]:
-        return dict(self._archive.folders.get(self._inner, {}))
+        return {name: _kind_of(item) for name, item in self._tree.items()}
 
     def open(self, name: str) -> File:
-        if self.kind(name) != "file":
+        if not callable(opener := self._tree.get(name)):
             raise absent(self.join(name))
-        return self._archive.members[self._inner + name]()
+        return opener()
 
     def version(self, name: str) -> Hashable | None:
         return self._archive.file.version if self.kind(name) == "file" else None
+
+
+def _kind_of(item: Tree | Callable[[], File]) -> Kind:
+    return "folder" if isinstance(item, dict) else "file"

@@ -5,7 +5,6 @@ much one read of a bzip2 or LZMA member may unpack, and cannot share a file betw
 """
 
 import bz2
-import gzip
 import io
 import lzma
 import struct
@@ -18,12 +17,25 @@ from typing import Any
 
 from bundle.errors import CorruptError, UnsupportedError
 
+MOST_GROWTH = 1100
+"""Deflate shrinks data by a factor of 1032 at best."""
+
 _STEP = 1 << 20
 # Only the lengths of the name and of the extra field matter in a member's own header.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _UTF8_NAMES = 0x800
 _ENCRYPTED = 0x1
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
+# A member's extra data is a row of fields, each after its id and its size.
+_EXTRA_FIELD = struct.Struct("<HH")
+_UNICODE_PATH = 0x7075
+# bzip2 and LZMA shrink zeros far more than deflate does, so this much is allowed on top.
+_ALWAYS_UNPACKED = 512 << 20
+_LARGEST_DICTIONARY = 1 << 30
+# OSError is how gzip and bz2 report bad data, and ValueError how `tarfile` reports some.
+_DAMAGE = (
+    *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError),
+    *(OSError, EOFError, ValueError, OverflowError, IndexError, struct.error),
+)
 
 
 class FileObject(io.RawIOBase):
@@ -31,6 +43,19 @@ class FileObject(io.RawIOBase):
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         self._read, self._size, self._position = read, size, 0
+        self._failure: Exception | None = None
+
+    @contextmanager
+    def keeping_failures(self) -> Iterator[None]:
+        """Raise a failed read as it was, where a library would report it as damage to the file."""
+        self._failure = None
+        try:
+            yield
+        except Exception:
+            if self._failure is None:
+                raise
+        if self._failure:
+            raise self._failure
 
     def readable(self) -> bool:
         return True
@@ -44,21 +69,34 @@ class FileObject(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         size = max(min(len(buffer), self._size - self._position), 0)
-        if size:
-            memoryview(buffer)[:size] = self._read(self._position, size)
+        try:
+            memoryview(buffer)[:size] = self._read(self._position, size) if size else b""
+        except Exception as error:
+            self._failure = error
+            raise
         self._position += size
         return size
 
 
 @contextmanager
 def unpacking(path: str) -> Iterator[None]:
-    """Report what the standard library finds wrong with an archive as our errors."""
+    """Report what the standard library finds wrong with an archive as our errors.
+
+    A failed read looks the same, so `keeping_failures` goes around this if the block reads.
+    """
     try:
         yield
-    except (*_DAMAGE, EOFError, UnicodeError, struct.error) as error:
+    except _DAMAGE as error:
         raise _damaged(path, error) from None
     except NotImplementedError as error:
         raise UnsupportedError(f"the archive cannot be unpacked ({error})", file=path) from None
+
+
+def check_growth(packed: int, unpacked: int, path: str) -> None:
+    """Refuse a small archive that would fill the disk or the memory."""
+    if unpacked > (most := _ALWAYS_UNPACKED + MOST_GROWTH * packed):
+        reason = f"an archive of {packed:,} bytes may unpack to {most:,} at most, and this has more"
+        raise UnsupportedError(reason, file=path, remedy="If you trust it, unpack it first.")
 
 
 def _damaged(path: str, cause: object) -> CorruptError:
@@ -71,9 +109,11 @@ class Zip:
 
     def __init__(self, read: Callable[[int, int], bytes], size: int, path: str) -> None:
         self._read, self._size, self._path = read, size, path
-        with unpacking(path):
-            listed = zipfile.ZipFile(FileObject(read, size)).infolist()
-        self.members = {_name_of(info): info for info in listed if not info.is_dir()}
+        file = FileObject(read, size)
+        with file.keeping_failures(), unpacking(path):
+            named = {_name_of(info): info for info in zipfile.ZipFile(file).infolist()}
+        self.members = {name: info for name, info in named.items() if not name.endswith("/")}
+        check_growth(size, sum(map(_most_unpacked, self.members.values())), path)
 
     def _exactly(self, offset: int, size: int) -> bytes:
         if not 0 <= offset <= self._size - size:
@@ -116,10 +156,8 @@ class Zip:
                 # A zip has 4 bytes of its own before LZMA's 5 of settings, and omits the size.
                 data = data[4:9] + b"\xff" * 8 + data[9:]
             while not decompressor.eof:
-                try:
+                with unpacking(self._path):
                     part = decompressor.decompress(data, step)
-                except (*_DAMAGE, OSError) as error:  # OSError is how bz2 reports bad data.
-                    raise _damaged(self._path, error) from None
                 if not part:
                     break
                 yield part
@@ -130,11 +168,36 @@ class Zip:
 _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
     zipfile.ZIP_DEFLATED: lambda: zlib.decompressobj(-zlib.MAX_WBITS),
     zipfile.ZIP_BZIP2: bz2.BZ2Decompressor,
-    zipfile.ZIP_LZMA: lambda: lzma.LZMADecompressor(lzma.FORMAT_ALONE),
+    zipfile.ZIP_LZMA: lambda: lzma.LZMADecompressor(lzma.FORMAT_ALONE, _LARGEST_DICTIONARY),
 }
 
 
+def _most_unpacked(info: zipfile.ZipInfo) -> int:
+    """A member's size, unless its method cannot reach that. Reading it then reports the damage."""
+    if info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        return info.file_size
+    return min(info.file_size, MOST_GROWTH * info.compress_size)
+
+
 def _name_of(info: zipfile.ZipInfo) -> str:
-    # Most archivers write UTF-8 without setting the flag, and `zipfile` then decodes it as cp437.
-    encoding = "utf-8" if info.flag_bits & _UTF8_NAMES else "cp437"
-    return info.filename.encode(encoding).decode(errors="replace")
+    """A member's name. `info.filename` depends on the system and on the version of Python."""
+    if info.flag_bits & _UTF8_NAMES:
+        return info.orig_filename
+    stored = info.orig_filename.encode("cp437")
+    try:
+        # Most archivers write UTF-8 without setting the flag.
+        return (_unicode_path(info.extra, stored) or stored).decode()
+    except UnicodeError:
+        return info.orig_filename
+
+
+def _unicode_path(extra: bytes, stored: bytes) -> bytes | None:
+    """The UTF-8 that archivers on Windows add to a name in the local code page."""
+    # The field starts with its version and the CRC of the name that it was made for.
+    head, end = struct.pack("<BI", 1, zlib.crc32(stored)), 0
+    while (start := end + _EXTRA_FIELD.size) <= len(extra):
+        id, size = _EXTRA_FIELD.unpack_from(extra, end)
+        end = start + size
+        if id == _UNICODE_PATH and extra.startswith(head, start, end):
+            return extra[start + len(head) : end]
+    return None
