@@ -4,11 +4,14 @@ from typing import Any
 
 from bundle.codec import wire
 from bundle.codec.span import Bytes
-from bundle.errors import CorruptError
+from bundle.errors import CorruptError, UnsupportedError
 
 # A field below this size is copied whole. Above it, the field is searched for large tensors.
 _LARGE = 32 << 10
 _DEEPEST = 50
+_MOST_FIELDS = 2_000_000
+# A tensor has only a few fields before its `tensor_content`.
+_MOST_TENSOR_FIELDS = 100
 
 
 def slim(data: Bytes, descriptor: Any, offset: int = 0, depth: int = 0) -> bytes:
@@ -16,7 +19,12 @@ def slim(data: Bytes, descriptor: Any, offset: int = 0, depth: int = 0) -> bytes
     if depth > _DEEPEST:
         raise CorruptError("messages are nested too deeply")
     parts, copied, field_start = [], 0, 0
-    for number, start, end in wire.places(data):
+    is_tensor = "tensor_content" in descriptor.fields_by_name
+    for count, (number, start, end) in enumerate(wire.places(data)):
+        if is_tensor and count == _MOST_TENSOR_FIELDS:
+            break  # It is a list, such as a vocabulary, and protobuf goes through that faster.
+        if count == _MOST_FIELDS:
+            raise UnsupportedError(f"the graph has a list of over {_MOST_FIELDS:,} items")
         if end - start >= _LARGE:
             parts.append(bytes(data[copied:field_start]))
             copied = end

@@ -8,10 +8,12 @@ There are no checksums. What can be checked is that the tensors fill the file ex
 
 import json
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 from bundle import dtypes
+from bundle.codec import jsontext
 from bundle.dtypes import DataType
 from bundle.errors import DAMAGE, BundleError, CorruptError, UnsupportedError, blame
 from bundle.formats.base import Format
@@ -48,8 +50,6 @@ CODES = {
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
 }
 _TYPES = {code: dtypes.BY_NAME[name] for name, code in CODES.items()}
-_LARGEST_HEADER = 100_000_000  # The limit of the safetensors library.
-_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
 class SafetensorsOutput(Output[None]):
@@ -66,7 +66,7 @@ class SafetensorsOutput(Output[None]):
             header[name] = {"dtype": CODES[type.name], "shape": shape, "data_offsets": [start, end]}
         text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
-        if len(text) > _LARGEST_HEADER:
+        if not jsontext.is_within_bounds(text):
             raise ValueError("these are too many tensors for one safetensors file; use --include")
         self._sink = folder.create("file")
         self._sink.write(len(text).to_bytes(8, "little") + text)
@@ -151,14 +151,15 @@ class Safetensors(Format):
         shard = self.open_shard(shard_id)
         size = shard.file.size
         base = 8 + int.from_bytes(shard.read(0, min(size, 8)), "little")
-        if base > min(size, 8 + _LARGEST_HEADER):
+        if base > min(size, 8 + jsontext.LARGEST):
             raise CorruptError("it is truncated, or not a safetensors file", kind="truncated")
+        text = jsontext.fetch(base - 8, partial(shard.read, 8, base - 8), "its header")
         try:
-            header = json.loads(shard.read(8, base - 8), object_pairs_hook=_without_repeats)
+            header = json.loads(text, object_pairs_hook=_without_repeats)
             self.metadata = {**self.metadata, **(header.pop(METADATA, None) or {})}
             listed = [_decode_entry(name, entry, base, shard_id) for name, entry in header.items()]
             needed = base + _covered([entry["data_offsets"] for entry in header.values()])
-        except _MALFORMED as error:
+        except jsontext.MALFORMED as error:
             raise CorruptError(f"its header is damaged ({error})", kind="bad-header") from None
         if size > needed:
             reason = (
@@ -193,15 +194,14 @@ class Safetensors(Format):
 
 def _decode_index(index: Shard) -> dict[str, str]:
     """The file of each tensor."""
+    text = jsontext.fetch(index.file.size, partial(index.read, 0, index.file.size), "the index")
     try:
-        if index.file.size > _LARGEST_HEADER:
-            raise ValueError("it is too large")
-        homes: dict[str, str] = json.loads(index.read(0, index.file.size))["weight_map"]
+        homes: dict[str, str] = json.loads(text)["weight_map"]
         for name, file in homes.items():
             name.encode()
             if not stays_inside(file) or "/" in file:
                 raise ValueError(f"{file!r} is not a file in this folder")
-    except _MALFORMED as error:
+    except jsontext.MALFORMED as error:
         raise CorruptError(f"the index is damaged ({error})", kind="bad-header") from None
     return homes
 

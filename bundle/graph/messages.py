@@ -6,6 +6,7 @@ only says where they are. Nothing in a graph is imported or run.
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,8 +23,10 @@ Kind = Literal["graph", "meta", "saved_model"]
 LARGEST_BINARY = 2**31 - 1
 """Protobuf's own limit."""
 LARGEST_TEXT = 256 << 20
-# Protobuf's parser for text is written in Python, and takes some seconds for a million lines.
-_MOST_TEXT_LINES = 2_000_000
+# Protobuf's parser for text is written in Python, and takes some seconds for a million tokens.
+_MOST_TOKENS = 5_000_000
+_MOST_NODES = 2_000_000
+_LONGEST_FUNCTION_NAME = 4096
 
 _SIZE = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _NODE = rb"\x0a" + _SIZE + rb"\x0a" + _SIZE + rb"[\w.][\w./>@ -]*\x12[\x01-\x7f][A-Z_]"
@@ -47,9 +50,13 @@ _STARTS: list[tuple[Kind, bytes, bool]] = [
     ("meta", rb"\x0a" + _SIZE + rb"(?:\x12\x00)?[\x22\x2a][\x01-\x3f]\w", False),
     ("meta", rb"(?:\x0a\x00)?\x12" + _SIZE + _NODE, False),
 ]
-_SPELLED_OUT = re.compile(r"\[type\.googleapis\.com/(?:(tensorflow\.AssetFileDef)|[\w.]+)\]")
-# Comments are matched too, so that a quote in one does not start a string.
-_STRING = re.compile(r"""#[^\n]*|"(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'""")
+_TOKEN = re.compile(
+    r"(?:[\w.+-]++"
+    r"""|(?P<string>"(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+')|(?P<unclosed>["'])"""
+    r"|(?P<comment>(?:#[^\n]*+\s*+)++)"
+    r"|\[type\.googleapis\.com/(?P<type>[\w.]++)\]"
+    r"|\S)\s*+"
+)
 _STRING_PART = re.compile(r"(?:[^\\]|\\(?:[0-7]{1,3}|x[0-9a-fA-F]{1,2}|u.{4}|U.{8}|.)){1,2000}")
 _LONG_STRING = 8000
 
@@ -96,7 +103,21 @@ def parse(
         raise CorruptError(reason, kind="bad-graph", remedy=_remedy(kind)) from None
     if not model.meta_graphs or (kind != "saved_model" and not model.meta_graphs[0].graph_def.node):
         raise CorruptError("the graph file holds no graph", kind="bad-graph", remedy=_remedy(kind))
+    _check_size(model)
     return kind, model
+
+
+def _check_size(model: pb.SavedModel) -> None:
+    graphs = [meta.graph_def for meta in model.meta_graphs]
+    nodes = sum(len(graph.node) for graph in graphs)
+    for function in (function for graph in graphs for function in graph.library.function):
+        nodes += len(function.node_def)
+        # The name of a function is repeated in that of each of its constants.
+        if len(function.signature.name) > _LONGEST_FUNCTION_NAME:
+            reason = f"a function's name has over {_LONGEST_FUNCTION_NAME:,} characters"
+            raise UnsupportedError(reason)
+    if nodes > _MOST_NODES:
+        raise UnsupportedError(f"the graph has over {_MOST_NODES:,} nodes")
 
 
 def _remedy(kind: Kind) -> str | None:
@@ -105,18 +126,24 @@ def _remedy(kind: Kind) -> str | None:
 
 
 def _digestible(data: bytes) -> str:
-    """Text that protobuf's parser can take."""
+    """The same tokens, in a form that protobuf's parser can take.
 
-    def split(match: re.Match[str]) -> str:
-        # The parser needs over 100 bytes of memory for each character of a string. It joins
-        # strings that follow each other, so a long one is given to it as many short ones.
-        text, quote = match[0], match[0][0]
-        if len(text) < _LONG_STRING or quote == "#":
-            return text
-        return quote + f"{quote}\n{quote}".join(_STRING_PART.findall(text[1:-1])) + quote
-
-    text = _STRING.sub(split, data.decode("utf-8-sig", "replace"))
-    if max(text.count("\n"), text.count(":") + text.count("{")) > _MOST_TEXT_LINES:
-        raise UnsupportedError(f"a graph in text format has over {_MOST_TEXT_LINES:,} lines")
-    # The parser would look these types up under TensorFlow's names.
-    return _SPELLED_OUT.sub(lambda match: "spelled_out" if match[1] else "other", text)
+    It needs over 100 bytes of memory for each character of a string, or of a run of spaces.
+    """
+    text, out = data.decode("utf-8-sig", "replace").lstrip(), io.StringIO()
+    for count, match in enumerate(_TOKEN.finditer(text)):
+        if count == _MOST_TOKENS:
+            raise UnsupportedError(f"a graph in text format has over {_MOST_TOKENS:,} tokens")
+        token, kind = match[0].rstrip(), match.lastgroup
+        if kind == "unclosed":
+            raise CorruptError("a string has no end")
+        if kind == "type":
+            # The parser would look these types up under TensorFlow's names.
+            token = "spelled_out" if match["type"] == "tensorflow.AssetFileDef" else "other"
+        elif kind == "string" and len(token) >= _LONG_STRING:
+            # The parser joins strings that follow each other.
+            quote = token[0]
+            token = quote + f"{quote} {quote}".join(_STRING_PART.findall(token[1:-1])) + quote
+        if kind != "comment":
+            out.write(token + " ")
+    return out.getvalue()

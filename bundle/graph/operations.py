@@ -21,10 +21,14 @@ _INITIAL_VALUE = re.compile(r"/Initializer/|/initial_value$")
 _GRADIENT = re.compile(r"(?:^|/)(?:gradients(?:_[0-9]+)?|gradient_tape)/")
 _UPDATE_OP = re.compile(r"(?:Resource)?(?:Sparse)?Apply\w+")
 _WRITING_OP = re.compile(r"Assign\w*|(?:Resource)?Scatter\w+")
-_NO_RESULT_OP = re.compile(r"NoOp|Assert|\w*Summary\w*|\w*IsInitialized\w*|IsVariable\w+|Queue\w+")
+_NO_RESULT_OP = re.compile(
+    r"NoOp|Assert|(?=\w*(?:Summary|IsInitialized))\w++|IsVariable\w+|Queue\w+"
+)
 # These only hand a variable on, as into the branch of a condition or the body of a loop.
 _HANDOVER_OPS = ("Identity", "ReadVariableOp", "Switch", "RefSwitch", "Enter", "RefEnter")
 _LONGEST_HANDOVER = 8
+# This many of an optimizer's own scopes may come before the weight's name in that of a slot.
+_MOST_SCOPES = 32
 _RUNS_PYTHON = re.compile(r"(?:Eager)?PyFunc(?:Stateless)?")
 _TOUCHES_FILES = re.compile(
     r"(?:Read|Write)File|MatchingFiles(?:Dataset)?|ImmutableConst|InitializeTableFromTextFile\w*"
@@ -151,7 +155,8 @@ def optimizer_state(meta: pb.MetaGraphDef) -> dict[str, bool]:
         elif _WRITING_OP.fullmatch(node.op) and node.name in gradients and node.input:
             name = variable_behind(node.input[0]) or ""
             parts = name.split("/")[:-1]
-            if any("/".join(parts[start:]) in trainable for start in range(len(parts))):
+            starts = range(min(len(parts), _MOST_SCOPES))
+            if any("/".join(parts[start:]) in trainable for start in starts):
                 state.add(None if "ExponentialMovingAverage" in name else name)
     verdicts = dict.fromkeys(state - trainable, True) | dict.fromkeys(trained, False)
     return {keys.get(name, name): verdict for name, verdict in verdicts.items() if name}

@@ -11,9 +11,10 @@ from bundle.graph.objects import MAX_DEPTH, Node, ObjectGraph, follow, keys_of
 from bundle.graph.paths import Path
 
 # TF1 names a slot after its variable and its optimizer, with a number from the second on.
+# Looking ahead for `Adam` takes linear time, where `\w*Adam\w*` would take quadratic.
 _TF1_SLOT = re.compile(
     r"(?P<variable>.+)(?:"
-    r"/(?:\w*Adam\w*|Nadam|Adagrad\w*|ProximalAdagrad|Adadelta|Adafactor\w*|RMSProp\w*|Momentum\w*"
+    r"/(?:(?=\w*Adam)\w++|Nadam|Adagrad\w*|ProximalAdagrad|Adadelta|Adafactor\w*|RMSProp\w*|Momentum\w*"
     r"|Ftrl\w*|LAMB\w*|LARS\w*|Lion|adam_[mv]|lamb_[mv]|adafactor_\w+)(?:_[0-9]+)?"
     r"|_slot_(?:m|v|vr|vc)"  # Mesh TensorFlow
     r")"

@@ -13,12 +13,13 @@ from typing import Literal
 from google.protobuf.message import DecodeError
 
 from bundle import dtypes
-from bundle.errors import CorruptError
+from bundle.errors import CorruptError, UnsupportedError
 from bundle.graph import paths
 from bundle.graph.objects import Node, ObjectGraph, check_depth, keys_of
 from bundle.pb import checkpoint_pb2
 from bundle.pb import model_pb2 as pb
 
+_MOST_PATH_TEXT = 250_000_000
 _TF1_ASSETS = "saved_model_assets"
 
 
@@ -163,6 +164,18 @@ def walk(
         return
     found: dict[int, tuple[str, Node | None]] = {0: ("", objects.root if objects else None)}
     queue = deque([(0, 1)])
+    spelled = 0
+
+    def joined(*parts: str) -> str:
+        # One long name would otherwise be copied into the path of every object below it.
+        nonlocal spelled
+        path = "/".join(parts)
+        spelled += len(path)
+        if spelled > _MOST_PATH_TEXT:
+            reason = f"the paths of the graph's objects have over {_MOST_PATH_TEXT:,} characters"
+            raise UnsupportedError(reason)
+        return path
+
     while queue:
         id, depth = queue.popleft()
         path, node = found[id]
@@ -171,14 +184,14 @@ def walk(
             if 0 <= child.node_id < len(nodes) and child.node_id not in found:
                 check_depth(depth)
                 twin = node.children.get(child.local_name) if node else None
-                found[child.node_id] = f"{path}/{child.local_name}".removeprefix("/"), twin
+                found[child.node_id] = joined(path, child.local_name).removeprefix("/"), twin
                 queue.append((child.node_id, depth + 1))
     for id, (path, optimizer) in found.items():
         twins = {(s.variable, s.name): s.node for s in optimizer.slots} if optimizer else {}
         for slot in nodes[id].slot_variables:
             original = found.get(slot.original_variable_node_id)
             if original and 0 <= slot.slot_variable_node_id < len(nodes):
-                slot_path = f"{original[0]}/{paths.SLOT}/{path}/{slot.slot_name}"
+                slot_path = joined(original[0], paths.SLOT, path, slot.slot_name)
                 twin = twins.get((original[1], slot.slot_name)) if original[1] else None
                 yield nodes[slot.slot_variable_node_id], slot_path, twin
 

@@ -1,5 +1,6 @@
 """Keras's HDF5 and `.keras` files."""
 
+import json
 import shutil
 import zipfile
 
@@ -126,3 +127,52 @@ def test_the_zips_checksum_is_compared(copy):
     for read in (bundle.load, lambda path: bundle.open(path)["layers/dense/vars/0"][0]):
         with pytest.raises(bundle.CorruptError, match="CRC"):
             read(path)
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    """The index of `keras3.weights.h5` in shards of three datasets, as Keras lays them out."""
+    weight_map = {}
+    with h5py.File(MODELS / "keras3.weights.h5") as whole:
+        for number, key in enumerate(bundle.open(MODELS / "keras3.weights.h5")):
+            name, group = f"x_{number // 3:05}.weights.h5", whole[key].parent
+            with h5py.File(tmp_path / name, "a") as shard:
+                shard[key] = whole[key][()]
+                if group.name not in weight_map:
+                    shard[group.name].attrs.update(group.attrs)
+            weight_map[group.name] = sorted({*weight_map.get(group.name, []), name})
+    (tmp_path / "x.weights.json").write_text(json.dumps({"weight_map": weight_map}))
+    return tmp_path / "x.weights.json"
+
+
+def test_sharded_weights_open_by_their_index(sharded, web):
+    whole = MODELS / "keras3.weights.h5"
+    for path in (sharded, f"{web.url}/x.weights.json", shutil.copy(sharded, f"{sharded} (1)")):
+        assert same(bundle.load(path), bundle.load(whole))
+    names = [[t.variable_name for t in bundle.open(path).values()] for path in (sharded, whole)]
+    assert names[0] == names[1]
+    assert [warning.kind for warning in bundle.verify(sharded).warnings] == ["no-checksums"]
+    with pytest.warns(UserWarning, match=r"'x\.weights\.json' opens all"):
+        assert len(bundle.load(sharded.with_name("x_00000.weights.h5"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        (lambda path: path.unlink(), "missing-shard"),
+        (lambda path: path.write_bytes(LFS_POINTER), "lfs-pointer"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated"),
+        (lambda path: shutil.copy(path.with_name("x_00000.weights.h5"), path), "foreign-data"),
+    ],
+)
+def test_a_shard_that_is_lost_is_never_a_shorter_list(sharded, change, kind):
+    change(shard := sharded.with_name("x_00001.weights.h5"))
+    assert [(p.kind, p.file) for p in bundle.verify(sharded).problems] == [(kind, str(shard))]
+    with pytest.raises(bundle.CorruptError):
+        bundle.load(sharded)
+
+
+@pytest.mark.parametrize("files", ['"../x_00000.weights.h5"', "7", "[[]]", '"x'])
+def test_an_index_of_shards_that_is_damaged_or_leads_outside(sharded, files):
+    sharded.write_text(f'{{"weight_map": {{"/vars": {files}}}}}')
+    assert kinds(sharded) == ["bad-header"]

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from bundle.codec.span import Bytes, Read
+from bundle.codec import jsontext
+from bundle.codec.span import Bytes
 from bundle.errors import DAMAGE, BundleError, CorruptError, UnsupportedError, some
+from bundle.formats.files import Shard
+from bundle.formats.keras.datasets import Datasets
 from bundle.formats.keras.hdf5 import Hdf5
 from bundle.graph import architecture
 from bundle.storage.spool import Spool
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _CONFIG, _WEIGHTS, _METADATA = "config.json", "model.weights.h5", "metadata.json"
-_LARGEST_CONFIG = 256 << 20
 
 
 class KerasArchive(Hdf5):
@@ -33,8 +35,11 @@ class KerasArchive(Hdf5):
         first_member = head[30:][: int.from_bytes(head[26:28], "little")].decode(errors="replace")
         return head.startswith(b"PK\x03\x04") and first_member == _METADATA
 
-    def _hdf5_bytes(self) -> tuple[Read, int, int | None]:
-        shard = self.open_shard(0)
+    def _open_files(self) -> Iterable[BundleError]:
+        self._datasets[0] = self._weights(self.open_shard(0))
+        return ()
+
+    def _weights(self, shard: Shard) -> Datasets:
         self._zip = Zip(shard.read, shard.file.size, self.path)
         self._has_passed, self._checking = False, threading.Lock()
         members = self._zip.members
@@ -43,17 +48,18 @@ class KerasArchive(Hdf5):
                 raise UnsupportedError("its weights are in an npz: unzip it, and open that file")
             reason = f"it holds {some(list(members))}, but no {_WEIGHTS}"
             raise CorruptError(reason, kind="missing-weights")
-        if _CONFIG in members:
-            if members[_CONFIG].file_size > _LARGEST_CONFIG:
-                raise UnsupportedError(f"its {_CONFIG} has over {_LARGEST_CONFIG:,} bytes")
-            self.architecture = architecture.parse(b"".join(self._zip.unpack(members[_CONFIG])))
+        if config := members.get(_CONFIG):
+            parts = self._zip.unpack(config)
+            text = jsontext.fetch(config.file_size, lambda: b"".join(parts), f"its {_CONFIG}")
+            self.architecture = architecture.parse(text)
         weights = members[_WEIGHTS]
+        size = weights.file_size
         if not self._zip.is_plain(weights):
-            return Spool(self._zip.unpack(weights)).read, weights.file_size, None
+            return Datasets(shard, 0, Spool(self._zip.unpack(weights)).read, size, None)
         start = self._zip.start_of(weights)
-        if start + weights.file_size > shard.file.size:
+        if start + size > shard.file.size:
             raise CorruptError("the weights reach past the end of the zip", kind="bad-archive")
-        return lambda offset, size: shard.read(start + offset, size), weights.file_size, start
+        return Datasets(shard, 0, lambda at, count: shard.read(start + at, count), size, start)
 
     def _check_weights(self) -> None:
         with self._checking:

@@ -1,198 +1,143 @@
 """HDF5 files. Every dataset is a tensor, whose key is its path in the file.
 
-h5py finds the datasets. Keras stores each in one run of bytes, which our own reader then fetches,
-and only the others go through h5py. Links and storage that lead to other files are never followed.
+Keras 3 can spread weights over `NAME_00000.weights.h5` and so on. `NAME.weights.json` is then their
+index: {"weight_map": {group: a file's name, or a list of them}}.
 """
 
 from __future__ import annotations
 
+import json
 import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from math import prod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from bundle import dtypes
-from bundle.codec.span import Bytes, Read, read_ahead
-from bundle.errors import DAMAGE, BundleError, CorruptError, UnsupportedError, require, some
+from bundle.codec import jsontext
+from bundle.codec.span import Bytes
+from bundle.errors import DAMAGE, BundleError, CorruptError, blame, some
 from bundle.formats.base import Format
 from bundle.formats.damage import Damage
+from bundle.formats.files import Shard
 from bundle.formats.keras import layouts
+from bundle.formats.keras.datasets import Datasets
 from bundle.graph import architecture
-from bundle.storage.zips import FileObject
-from bundle.tensor import boxes
-from bundle.tensor.records import Entry, Record, decode_name
-from bundle.tensor.stream import Stream
+from bundle.storage.base import stays_inside
+from bundle.tensor.records import Entry, Record
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# Deflate, shuffle, Fletcher-32, szip, n-bit, scale-offset and LZF. Others would load a plugin.
-_BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}
-# Deflate shrinks data by a factor of 1032 at best, so a dataset that claims more is not stored.
-_MOST_GROWTH = 1100
-_H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+_INDEX_ENDING = ".weights.json"
+_SHARD = re.compile(r"(?P<stem>.*)_[0-9]{5}\.weights\.h5", re.DOTALL)
+
+
+def index_for(name: str) -> str | None:
+    """The name of the index, if a file is named as one of Keras's shards."""
+    return match["stem"] + _INDEX_ENDING if (match := _SHARD.fullmatch(name)) else None
 
 
 class Hdf5(Format):
-    """Keras 2's `.h5`, Keras 3's `.weights.h5`, or any other HDF5 file."""
+    """Keras 2's `.h5`, Keras 3's `.weights.h5` or its shards, or any other HDF5 file."""
 
     name = "h5"
-    endings: ClassVar[tuple[str, ...]] = (".h5", ".hdf5")
+    endings: ClassVar[tuple[str, ...]] = (".h5", ".hdf5", _INDEX_ENDING)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
-        return head.startswith(b"\x89HDF")
-
-    def _hdf5_bytes(self) -> tuple[Read, int, int | None]:
-        """How to read the HDF5 file, its size, and its offset if it lies in the shard as it is."""
-        shard = self.open_shard(0)
-        return shard.read, shard.file.size, 0
-
-    @contextmanager
-    def _using_h5py(self) -> Iterator[None]:
-        try:
-            yield
-        except (BundleError, ConnectionError, PermissionError):
-            raise  # These come from our own reads, which h5py has called.
-        except _H5PY_ERRORS as error:
-            if "truncated file" in str(error):
-                reason = f"it is truncated: only {self._size:,} bytes are present"
-                raise CorruptError(reason, kind="truncated") from None
-            reason = f"its HDF5 structure is damaged ({str(error)[:200]})"
-            raise CorruptError(
-                reason, kind="bad-header", remedy="Download or copy it again."
-            ) from None
-
-    def _open(self) -> Any:
-        import h5py
-
-        read = read_ahead(self._read, self._size, self.files.folder.gap)
-        return h5py.File(FileObject(read, self._size), "r")
+        is_index = head.startswith(b"{") and b'"weight_map"' in head and b'.weights.h5"' in head
+        return is_index or head.startswith(b"\x89HDF")
 
     def list_tensors(self) -> Iterator[Record | BundleError]:
-        self._read, self._size, self._base = self._hdf5_bytes()
-        require("h5", "reading HDF5 and Keras files", "h5py")
-        import h5py
-
-        self._paths: dict[str, str | bytes] = {}
-        """The datasets that must be read through h5py, by their keys."""
-        self._file, self._lock = None, threading.Lock()
-        listed: list[Record | BundleError] = []
-        with self._using_h5py(), self._open() as file:
-            groups = {"": layouts.attributes_of(file)}
-
-            def visit(path: str | bytes, item: Any) -> None:
-                # Keras on Windows once joined the parts of a path with backslashes.
-                key = (path if isinstance(path, str) else decode_name(path)).replace("\\", "/")
-                if isinstance(item, h5py.Group):
-                    groups[key] = layouts.attributes_of(item)
-                elif isinstance(item, h5py.Dataset):
-                    try:
-                        listed.append(self._list_dataset(key, path, item))
-                    except DAMAGE as error:
-                        listed.append(error.at(self.path, key))
-
-            file.visititems(visit)  # It goes by hard links only, and to each object once.
-            links: list[bytes] = []
-            file.id.links.visit(links.append)
-        tensors: dict[str, Record | None] = {
-            str(item.tensor): None for item in listed if isinstance(item, BundleError)
-        }
-        tensors |= {item.name: item for item in listed if not isinstance(item, BundleError)}
-        if len(tensors) < len(listed):
-            raise UnsupportedError("two datasets have paths that differ only in their slashes")
-        paths = (decode_name(link).replace("\\", "/") for link in links)
-        self._links = [path for path in paths if path not in tensors and path not in groups]
+        self._datasets: dict[int, Datasets] = {}
+        faults = list(self._open_files())
+        listed: dict[str, Entry | BundleError] = {}
+        groups: defaultdict[str, dict[str, list[str]]] = defaultdict(dict, {"": {}})
+        for shard_id, datasets in self._datasets.items():
+            for key, item in datasets.listed.items():
+                if listed.setdefault(key, item) is not item:
+                    reason = "it repeats tensors of another shard, so they are not of one save"
+                    error = CorruptError(reason, kind="foreign-data")
+                    listed[key] = error.at(self.shard(shard_id).path, key)
+            for path, attributes in datasets.groups.items():
+                groups[path] |= attributes
         if text := groups[""].get("model_config"):
             version = "".join(groups[""].get("keras_version", []))
             self.architecture = {**architecture.parse(text[0]), "keras_version": version}
-        self.roles, missing = layouts.interpret(groups, tensors, self.architecture)
-        yield from listed
+        tensors = {key: item if isinstance(item, Entry) else None for key, item in listed.items()}
+        self.roles, missing = layouts.interpret(dict(groups), tensors, self.architecture)
+        yield from listed.values()
+        yield from faults
         if missing:
             yield CorruptError(missing, kind="missing-weights")
 
-    def _list_dataset(self, key: str, path: str | bytes, dataset: Any) -> Entry:
-        import h5py
+    def _open_files(self) -> Iterable[BundleError]:
+        """Fill in `_datasets`, and give an error for each shard that has to be left out."""
+        first = self.open_shard(0)
+        head = first.read(0, min(first.file.size, 1))
+        if head != b"{" and not first.name.endswith(_INDEX_ENDING):
+            self._datasets[0] = self._whole_file(0)
+            return
+        groups_in = _decode_index(first)
+        self.shard_names = sorted(groups_in)
+        for shard_id, file in enumerate(self.shard_names):
+            path = self.shard(shard_id).path
+            try:
+                datasets = self._whole_file(shard_id)
+            except FileNotFoundError:
+                reason = f"this file is missing, with weights of {some(sorted(groups_in[file]))}"
+                yield CorruptError(reason, kind="missing-shard", file=path)
+            except DAMAGE as error:
+                yield error
+            else:
+                if groups_in[file] == {key.rpartition("/")[0] for key in datasets.listed}:
+                    self._datasets[shard_id] = datasets
+                else:
+                    reason = "it holds the weights of other layers than the index says"
+                    yield CorruptError(reason, kind="foreign-data", file=path)
 
-        storage = dataset.id.get_create_plist()
-        if storage.get_external_count() or dataset.is_virtual:
-            raise UnsupportedError(
-                "a dataset keeps its values in other files, which are never read"
-            )
-        if {storage.get_filter(n)[0] for n in range(storage.get_nfilters())} - _BUILT_IN_FILTERS:
-            raise UnsupportedError("a dataset is compressed by a plugin, which is never run")
-        type = _type_of(dataset)
-        shape, stored = (
-            dataset.shape or (() if dataset.size else (0,)),
-            dataset.id.get_storage_size(),
-        )
-        size = prod(shape) * dataset.dtype.itemsize
-        if stored > self._size or size > _MOST_GROWTH * stored:
-            reason = f"a dataset claims {size:,} bytes, and {stored:,} are stored for it"
-            raise CorruptError(reason, kind="missing-weights")
-        offset = dataset.id.get_offset() if stored == size else None
-        is_plain = dataset.dtype.kind == "V" or dataset.id.get_type() == h5py.h5t.py_create(
-            type.dtype
-        )
-        if type.width and is_plain and offset is not None and self._base is not None:
-            if offset + size > self._size:
-                raise CorruptError("a dataset reaches past the end of the file", kind="truncated")
-            return Entry.whole(key, type, shape, self._base + offset, size)
-        self._paths[key] = path
-        return Entry.whole(key, type, shape, 0, stored)
+    def _whole_file(self, shard_id: int) -> Datasets:
+        shard = self.open_shard(shard_id)
+        with blame(shard.path):
+            return Datasets(shard, shard_id, shard.read, shard.file.size, 0)
 
     def admit(self, entries: list[Entry], damage: Damage) -> list[Entry]:
         return entries  # Their sizes were checked when they were listed.
 
     def is_raw(self, entry: Entry) -> bool:
-        return entry.name not in self._paths
+        return self._datasets[entry.shard_id].is_raw(entry)
 
     def decode(
         self, entry: Entry, stored: Bytes, step: int, verify: bool
     ) -> Iterator[NDArray[Any]]:
-        import numpy as np
-
         if self.is_raw(entry):
-            yield from super().decode(entry, stored, step, verify)
-            return
-        if 0 in entry.shape:
-            return
-        for box in boxes.cut(boxes.whole(entry.shape), step):
-            with self._lock, self._using_h5py():
-                self._file = self._file or self._open()
-                values = np.asarray(self._file[self._paths[entry.name]][boxes.as_index(box)])
-            if values.dtype.kind == "V":
-                values = values.view(entry.type.dtype)
-            yield from Stream.of_array(entry.type, values).chunks()
+            return super().decode(entry, stored, step, verify)
+        return self._datasets[entry.shard_id].decode(entry, step)
 
     def left_out(self) -> Iterator[BundleError]:
-        if self._links:
-            reason = f"{some(self._links)} are links to other places, and are not followed"
+        if links := [link for datasets in self._datasets.values() for link in datasets.links]:
+            reason = f"{some(links)} are links to other places, and are not followed"
             yield BundleError(reason, kind="unfollowed-link", file=self.path)
-        # Keras 3 numbers the files of weights that it shards, and lists them in a JSON file.
-        if re.search(r"_[0-9]{5}\.weights\.h5$", self.location.stem):
-            reason = "this is one file of sharded weights: the other layers are in the other files"
+        if index := index_for(self.location.stem):
+            reason = f"this is one file of sharded weights: {index!r} opens all of them"
             yield BundleError(reason, kind="one-shard", file=self.path)
 
     def close(self) -> None:
-        with self._lock:
-            if self._file:
-                self._file.close()
+        for datasets in self._datasets.values():
+            datasets.close()
         super().close()
 
 
-def _type_of(dataset: Any) -> dtypes.DataType:
-    import h5py
-
-    dtype = dataset.dtype
-    if h5py.check_string_dtype(dtype):
-        return dtypes.STRING
-    # HDF5 lacks bfloat16 and float8, so Keras 3 stores them as bytes and names the type.
-    named = dtypes.BY_NAME.get(str(dataset.attrs.get("dtype"))) if dtype.kind == "V" else None
-    if named and named.width == dtype.itemsize:
-        return named
-    if dtype.kind not in "biufc" or not (type := dtypes.from_numpy(dtype)):
-        raise UnsupportedError(f"TensorFlow has no type {dtype}")
-    return type
+def _decode_index(index: Shard) -> dict[str, set[str]]:
+    """The groups that have weights in each file."""
+    size, groups_in = index.file.size, defaultdict(set)
+    text = jsontext.fetch(size, partial(index.read, 0, size), "the index")
+    try:
+        for group, files in json.loads(text)["weight_map"].items():
+            for file in files if isinstance(files, list) else [files]:
+                if not stays_inside(file) or "/" in file:
+                    raise ValueError(f"{file!r} is not a file in this folder")
+                groups_in[file].add(group.replace("\\", "/").removeprefix("/"))
+    except jsontext.MALFORMED as error:
+        raise CorruptError(f"the index is damaged ({error})", kind="bad-header") from None
+    return groups_in

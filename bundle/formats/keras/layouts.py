@@ -43,6 +43,8 @@ _RECURRENT = re.compile(r"lstm|gru|simple_rnn|conv_lstm\dd")
 _SWITCHES = {"gamma": "scale", "beta": "center", "bias": "use_bias"}
 # With any of these, a layer has other variables than the usual ones.
 _UNUSUAL = ("quantization_config", "lora_rank", "rms_scaling", "renorm", "mean")
+# Each bidirectional wrapper doubles the work. Below this many, variables keep their numbers.
+_MOST_WRAPPERS = 4
 _NOT_WEIGHTS = re.compile(r"(?:^|/)_?(?:(?:compiled?_)?metrics|loss_tracker|seed_generator)/")
 _METRIC_VARIABLE = re.compile(r"(?:total|count|(?:true|false)_(?:posi|nega)tives)(?:_[0-9]+)?")
 
@@ -83,9 +85,10 @@ def _keras_2(
     groups: Groups, keys: set[str], config: Config | None
 ) -> tuple[dict[str, Role], list[str]]:
     root = "model_weights" if "model_weights" in groups else ""
-    layers = _listed(groups[root], "layer_names")
-    if layers is None:
+    names_of_layers = _listed(groups[root], "layer_names")
+    if names_of_layers is None:
         return {}, [architecture.name_of(config) or "the model"] if config else []
+    layers = dict.fromkeys(names_of_layers)
     roles, incomplete, with_weights = {}, [], count()
     for layer in [*layers, "top_level_model_weights"]:
         group = f"{root}/{layer}".removeprefix("/")
@@ -137,11 +140,13 @@ def _groups_of_layers(config: Config, above: str = "") -> Iterator[tuple[str, Co
             yield from _groups_of_layers(layer, f"{group}/")
 
 
-def _expected(group: str, layer: Config) -> Iterator[tuple[str, list[str]]]:
+def _expected(group: str, layer: Config, depth: int = 0) -> Iterator[tuple[str, list[str]]]:
     """The groups in which one of Keras's own layers has variables, each with their names."""
     kind, arguments = snake_case(str(layer.get("class_name"))), architecture.arguments_of(layer)
     is_quantised = "_from_" in str(arguments.get("dtype"))
     if not _is_built_in(layer) or is_quantised or any(map(arguments.get, _UNUSUAL)):
+        return
+    if depth > _MOST_WRAPPERS:
         return
 
     def switched_on(names: list[str]) -> list[str]:
@@ -151,11 +156,12 @@ def _expected(group: str, layer: Config) -> Iterator[tuple[str, list[str]]]:
         return arguments[argument] if isinstance(arguments.get(argument), dict) else {}
 
     if kind == "bidirectional":
-        yield from _expected(f"{group}/forward_layer", inner("layer"))
-        yield from _expected(f"{group}/backward_layer", inner("backward_layer") or inner("layer"))
+        backward = inner("backward_layer") or inner("layer")
+        yield from _expected(f"{group}/forward_layer", inner("layer"), depth + 1)
+        yield from _expected(f"{group}/backward_layer", backward, depth + 1)
     elif kind in ("time_distributed", "rnn"):
         attribute = "cell" if kind == "rnn" else "layer"
-        yield from _expected(f"{group}/{attribute}", inner(attribute))
+        yield from _expected(f"{group}/{attribute}", inner(attribute), depth + 1)
     elif kind == "multi_head_attention":
         yield from ((f"{group}/{part}", switched_on(_KERNEL)) for part in _PROJECTIONS)
     elif _RECURRENT.fullmatch(kind):
