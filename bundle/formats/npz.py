@@ -10,7 +10,6 @@ import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from math import prod
-from tokenize import TokenError
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bundle import dtypes
@@ -134,14 +133,15 @@ class Npz(Format):
             is_first_version = npy.read_magic(head) == (1, 0)
             read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, is_column_major, dtype = read(head)
-        except (ValueError, TypeError, SyntaxError, TokenError, RecursionError):
+        except Exception:  # numpy evaluates the header, and checks little of what it finds.
             raise CorruptError("a member is not a numpy array", kind="bad-archive") from None
         if dtype.hasobject:
             raise UnsupportedError("an array of objects needs pickle, which is never run")
         if len(shape) > MAX_RANK:
             raise UnsupportedError(f"a tensor has over {MAX_RANK} axes")
         size = prod(shape) * dtype.itemsize
-        if min(shape, default=0) < 0 or size != info.file_size - head.tell():
+        is_shape = all(not isinstance(n, bool) and 0 <= n < 1 << 63 for n in shape)
+        if not is_shape or size != info.file_size - head.tell():
             raise CorruptError("a member's size does not fit its shape", kind="bad-archive")
         is_text = dtype.kind in "SU" and dtype.itemsize
         type = dtypes.STRING if is_text else dtypes.from_numpy(dtype)
