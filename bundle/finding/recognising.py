@@ -9,6 +9,7 @@ from bundle.codec import signatures
 from bundle.codec.table import FOOTER_SIZE, MAGIC
 from bundle.errors import CheckpointNotFoundError, some
 from bundle.formats import filenames, known
+from bundle.formats.keras.hdf5 import index_for
 from bundle.formats.location import Location
 from bundle.formats.safetensors import INDEX_ENDING
 from bundle.storage.base import Folder, archive_kind
@@ -191,7 +192,7 @@ def other_formats_in(folder: Folder) -> list[Location]:
     """The files in a folder whose names promise another format, without an index's shards."""
     names = [name for name, kind in visible(folder) if kind == "file" and known.by_ending(name)]
     names = [name for name in names if not filenames.is_reserved(name)]
-    shards = {name for name in names if is_safetensors_shard(name, names)}
+    shards = {n for n in names if is_safetensors_shard(n, names) or index_for(n) in names}
     found = (other_format_at(folder, name) for name in names if name not in shards)
     return [location for location in found if location]
 

@@ -58,8 +58,9 @@ def test_a_folder_without_a_checkpoint_is_a_value_error(tmp_path):
 def test_a_state_file_may_point_elsewhere_on_purpose(tmp_path):
     bundle.save(tmp_path / "store/model", {"w": 1})
     (tmp_path / "run").mkdir()
-    (tmp_path / "run/latest").write_text(f'model_checkpoint_path: "{tmp_path}/store/model"')
-    assert compat.latest_checkpoint(tmp_path / "run", "latest") == f"{tmp_path}/store/model"
+    recorded = (tmp_path / "store/model").as_posix()
+    (tmp_path / "run/latest").write_text(f'model_checkpoint_path: "{recorded}"')
+    assert compat.latest_checkpoint(tmp_path / "run", "latest") == recorded
 
 
 def test_the_iterator_waits_for_new_checkpoints(tmp_path):
@@ -72,7 +73,7 @@ def test_the_iterator_waits_for_new_checkpoints(tmp_path):
         return True
 
     seen = compat.checkpoints_iterator(tmp_path, timeout=0, timeout_fn=save_next_or_stop)
-    assert list(seen) == [f"{tmp_path}/m-1", f"{tmp_path}/m-2"]
+    assert list(seen) == [str(tmp_path / "m-1"), str(tmp_path / "m-2")]
 
 
 @pytest.mark.parametrize("timeout", [None, 0])

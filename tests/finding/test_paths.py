@@ -5,7 +5,7 @@ import shutil
 import zipfile
 
 import pytest
-from support.checkpoints import FIXTURES, data_of, index_of, kinds
+from support.checkpoints import FIXTURES, WINDOWS, data_of, index_of, kinds
 
 import bundle
 
@@ -47,18 +47,20 @@ def save_steps(folder, *steps):
 )
 def test_spellings(expected, ending):
     with bundle.open(f"{FIXTURES / expected.partition('/')[0]}{ending}") as checkpoint:
-        assert checkpoint.prefix == str(FIXTURES / expected)
+        assert os.path.normpath(checkpoint.prefix) == str(FIXTURES / expected)
         assert (checkpoint.saved_model is not None) == expected.startswith("saved_model")
 
 
 def test_home_relative_and_literal_paths(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    bundle.save("~/run[1]/a*", {"step": 1})
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    name = "a[b]" if WINDOWS else "a*"
+    bundle.save(f"~/run[1]/{name}", {"step": 1})
     monkeypatch.chdir(tmp_path / "run[1]")
-    assert step_at("~/run[1]") == step_at(".") == step_at(f"file://{tmp_path}/run[1]/a*") == 1
-    with bundle.open("a*") as checkpoint:
+    assert step_at("~/run[1]") == step_at(".") == step_at(f"file://{tmp_path}/run[1]/{name}") == 1
+    with bundle.open(name) as checkpoint:
         monkeypatch.chdir(FIXTURES)
-        assert (checkpoint.prefix, checkpoint["step"][()]) == ("a*", 1)
+        assert (checkpoint.prefix, checkpoint["step"][()]) == (name, 1)
 
 
 def test_the_empty_prefix(tmp_path):
@@ -97,7 +99,7 @@ def test_state_files_lead_to_the_files_beside_them(tmp_path, text):
 def test_a_copy_never_resolves_to_the_original(tmp_path, recorded):
     save_steps(tmp_path / "run", 1, 2)
     (tmp_path / "run/checkpoint").write_text(
-        f'model_checkpoint_path: "{recorded.format(tmp_path)}"'
+        f'model_checkpoint_path: "{recorded.format(tmp_path.as_posix())}"'
     )
     copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
     assert bundle.open(copy).prefix == str(copy / "model-2")
@@ -194,7 +196,8 @@ def test_a_shortened_path_never_stands_for_an_older_checkpoint(tmp_path, folder_
 def test_a_path_that_is_still_right_is_taken_literally(tmp_path):
     bundle.save(tmp_path / "run/model", {"step": 2})
     bundle.save(tmp_path / "run/run/model", {"step": 1})
-    (tmp_path / "run/checkpoint").write_text(f'model_checkpoint_path: "{tmp_path}/run/model"')
+    recorded = (tmp_path / "run/model").as_posix()
+    (tmp_path / "run/checkpoint").write_text(f'model_checkpoint_path: "{recorded}"')
     assert step_at(tmp_path / "run") == 2
     assert bundle.verify(tmp_path / "run").warnings == []
 

@@ -156,6 +156,10 @@ def test_sharded_weights_open_by_their_index(sharded, web):
         assert len(bundle.load(sharded.with_name("x_00000.weights.h5"))) == 3
 
 
+def test_a_folder_of_shards_is_one_checkpoint(sharded):
+    assert bundle.open(sharded.parent).prefix == str(sharded)
+
+
 @pytest.mark.parametrize(
     ("change", "kind"),
     [

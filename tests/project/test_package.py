@@ -80,6 +80,5 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         assert "bundle/py.typed" in wheel.namelist()
         wheel.extractall(tmp_path)
     script = "import bundle; bundle.save('x', {'w': 1}); print(bundle.__file__, bundle.load('x'))"
-    assert (
-        python(script, cwd=tmp_path).stdout == f"{tmp_path}/bundle/__init__.py {{'w': array(1)}}\n"
-    )
+    source = tmp_path / "bundle/__init__.py"
+    assert python(script, cwd=tmp_path).stdout == f"{source} {{'w': array(1)}}\n"

@@ -8,6 +8,7 @@ from itertools import product
 import pytest
 
 import bundle
+from bundle.storage import system
 from bundle.storage.local import LocalSink
 from support.checkpoints import layers
 
@@ -57,6 +58,7 @@ def intercepted(around, hard_links=True):
         return wrapper
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(system, "_WAIT_FOR_READERS", 0)
         for owner, name in CALLS:
             patch.setattr(owner, name, wrap(name, getattr(owner, name)))
         yield
@@ -157,6 +159,8 @@ def fail_each_step(action, error, after, hard_links=True):
 
         with suppress(type(error)), intercepted(around, hard_links):
             action()
+        # The frames may hold a file that was just opened, which Windows could not remove.
+        error.__traceback__ = None
         if len(steps) <= target:
             return
         yield steps[target]
