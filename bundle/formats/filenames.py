@@ -23,7 +23,10 @@ LEFTOVER = re.compile(
 """What an unfinished save leaves, ours or TensorFlow's."""
 
 
-_STEP = re.compile(r"([0-9]+)[^0-9]*$")
+_AFTER_THE_STEP = re.compile(r"(?:-[0-9?]{5}-of-[0-9]{5})?(?:\.(?:hdf5|h5))?$")
+# Keras's callback puts metrics into names, as in `weights.01-0.35`.
+_METRIC = re.compile(r"[0-9]+\.[0-9]+(?:e-[0-9]+)?")
+_LAST_NUMBER = re.compile(r"(?<![0-9])[0-9]+(?=[^0-9]*$)")
 
 
 def is_reserved(name: str) -> bool:
@@ -33,9 +36,18 @@ def is_reserved(name: str) -> bool:
 
 
 def step_of(stem: str) -> int | None:
-    """The training step in a checkpoint's name: its last number, apart from shard numbers."""
-    match = _STEP.search(re.sub(r"(?:-[0-9?]{5}-of-[0-9]{5})?(?:\.(?:hdf5|h5))?$", "", stem))
-    return int(match[1]) if match else None
+    """The training step in a checkpoint's name: its last whole number, apart from shard numbers."""
+    match = _LAST_NUMBER.search(_without_other_numbers(stem))
+    return int(match[0]) if match else None
+
+
+def series_of(stem: str) -> str:
+    """What the names of one run's checkpoints share: a null stands for the step and for metrics."""
+    return _LAST_NUMBER.sub("\0", _without_other_numbers(stem))
+
+
+def _without_other_numbers(stem: str) -> str:
+    return _METRIC.sub("\0", _AFTER_THE_STEP.sub("", stem))
 
 
 def natural(name: str) -> list[str]:

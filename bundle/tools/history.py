@@ -1,5 +1,6 @@
 """How each tensor's norm goes through a training run, and where the run went wrong."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,9 +8,9 @@ from math import inf, isfinite, isnan, log, prod
 from typing import Literal, NamedTuple
 
 from bundle.errors import BundleError
+from bundle.finding.not_found import without_index
 from bundle.finding.search import locate
 from bundle.formats import filenames
-from bundle.formats.location import Location
 from bundle.globs import Globs
 from bundle.reading.display import Shown, bars, counted, number_text
 from bundle.reading.opening import Opener
@@ -17,12 +18,16 @@ from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.tensor.sweep import Sweeper
 from bundle.tools import jumps
-from bundle.tools.find import in_folder
+from bundle.tools.find import Found, in_folder
 from bundle.tools.norms import joined, norm
 from bundle.tools.verify import Problem
 from bundle.work import Meter, Progress
 
 _LONGEST_SPARKLINE = 60
+# A training loop's own names for an optimizer's moments, which follow the gradients up and down.
+_MOMENTS = re.compile(
+    r"(?:^|[/.])(?:opt|opt_state|optim\w*|adam\w*|mu|nu|exp_avg\w*|momentum\w*)(?:[/.]|$)|^[mv]/"
+)
 
 
 class Event(NamedTuple):
@@ -120,34 +125,37 @@ def history(
     return follow(checkpoints_of(run, storage_options), opener, progress)
 
 
-def follow(locations: Sequence[Location], opener: Opener, progress: Progress | None) -> History:
+def follow(checkpoints: Sequence[Found], opener: Opener, progress: Progress | None) -> History:
     """The history of checkpoints that are in step order."""
     result, sweeper = History(), Sweeper(opener.threads)
-    meter, reported = Meter(progress, lambda: len(locations)), set[tuple[str, str]]()
-    for location in locations:
+    meter, reported = Meter(progress, lambda: len(checkpoints)), set[tuple[str, str]]()
+    for location, is_whole in checkpoints:
         step = filenames.step_of(location.stem)
         try:
-            if step is None and len(locations) > 1:
+            if not is_whole and (lost := without_index(location.folder, location.stem)):
+                raise lost
+            if step is None and len(checkpoints) > 1:
                 raise BundleError("its name has no step", kind="no-step", file=location.prefix)
             measures = opener.run(location, partial(_measure, sweeper))
         except BundleError as error:
-            if len(locations) == 1:
+            if len(checkpoints) == 1:
                 raise
             result.skipped.append(Problem._of(error.at(location.prefix)))
         else:
             _add(result, step or 0, location.prefix, measures, reported)
         meter.advance(1)
+    result.events.sort(key=lambda event: event.step)
     return result
 
 
-def checkpoints_of(run: PathLike, options: StorageOptions) -> list[Location]:
+def checkpoints_of(run: PathLike, options: StorageOptions) -> list[Found]:
     """The checkpoints in a run's folder, in step order; or else the one that the path means."""
     folder, name = resolve(run, options)
     found = []
     if not name or folder.kind(name) == "folder":
-        found = [item.location for item in in_folder(folder.child(name) if name else folder)]
-        found = [at for at in found if at.is_tensorflow] or found
-    return found if len(found) > 1 else [locate(run, options)]
+        found = in_folder(folder.child(name) if name else folder)
+        found = [item for item in found if item.location.is_tensorflow] or found
+    return found if len(found) > 1 else [Found(locate(run, options))]
 
 
 def _measure(sweeper: Sweeper, view: View) -> dict[str, _Measure]:
@@ -157,7 +165,7 @@ def _measure(sweeper: Sweeper, view: View) -> dict[str, _Measure]:
     for record, stream in view.reader.streams(records):
         norms: list[float] = []
         sweeper.sweep([stream], partial(norm, record.type), norms.append, Meter())
-        is_weight = view.model.kind_of(record) == "weight"
+        is_weight = view.model.kind_of(record) == "weight" and not _MOMENTS.search(record.name)
         measures[view.name_of(record.name)] = _Measure(joined(norms), prod(record.shape), is_weight)
     return measures
 
@@ -178,8 +186,8 @@ def _add(
         # Infinity from the start is meant, as in a mask or a best loss so far.
         if isnan(value) or (earlier and not isfinite(value)):
             events.append(Event(step, name, "non-finite", before, value))
-        elif is_weight and jumps.is_jump(earlier, (step, value), size):
-            events.append(Event(step, name, "jump", before, value))
+        elif is_weight and (jump := jumps.ending_at([*earlier, (step, value)], size)):
+            events.append(Event(jump.step, name, "jump", jump.before, value))
     for event in sorted(events, key=_severity, reverse=True):
         if (event.tensor, event.kind) not in reported:
             reported.add((event.tensor, event.kind))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from math import sqrt
 from statistics import median
+from typing import NamedTuple
 
 # A jump changes the norm by this factor or more.
 _FACTOR = 3
@@ -21,13 +22,35 @@ _FEW_VALUES, _NOISE_OF_FEW = 16, 0.1
 _LATE = 1.25
 # How many of the latest changes show what is usual.
 _RECENT = 20
+# A jump may take this many checkpoints, if the norm grows by this factor in each.
+_MOST_STAGES, _STAGE = 8, 1.15
 
 Point = tuple[int, float]
 """A step, and a finite norm."""
 
 
-def is_jump(earlier: Sequence[Point], point: Point, size: int) -> bool:
-    """Whether the norm of a tensor of `size` values jumps at a point."""
+class Jump(NamedTuple):
+    """The first step that shows a jump, and the norm before it."""
+
+    step: int
+    before: float
+
+
+def ending_at(points: Sequence[Point], size: int) -> Jump | None:
+    """The jump that the last point completes, in a tensor of `size` values."""
+    *earlier, point = points
+    if _is_jump(earlier, point, size):
+        return Jump(point[0], earlier[-1][1])
+    # Where checkpoints are frequent, an explosion is spread over several. The earliest start counts.
+    for start in range(max(len(earlier) - _MOST_STAGES, 0) + 1, len(earlier)):
+        calm, stages = earlier[:start], points[start - 1 :]
+        is_rising = all(after > _STAGE * before for (_, before), (_, after) in pairwise(stages))
+        if is_rising and _is_jump(calm, point, size):
+            return Jump(stages[1][0], stages[0][1])
+    return None
+
+
+def _is_jump(earlier: Sequence[Point], point: Point, size: int) -> bool:
     # A tensor that is all zeros has not started to learn.
     zeros = [number for number, (_, norm) in enumerate(earlier) if not norm]
     born, alive = (earlier[zeros[-1]][0], earlier[zeros[-1] + 1 :]) if zeros else (0, earlier)

@@ -4,7 +4,6 @@ Checkpoints whose names differ only in their step are a series, and each series 
 itself. Only TensorFlow's formats are touched, and never a checkpoint without a step.
 """
 
-import re
 from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
@@ -22,8 +21,6 @@ from bundle.training.ledger import Ledger
 from bundle.training.retention import Retention
 from bundle.training.run import last_part, step_in
 from bundle.writing.deleting import delete
-
-_NUMBER = re.compile(r"[0-9]+(?=[^0-9]*$)")
 
 
 class Verdict(NamedTuple):
@@ -115,7 +112,7 @@ class _Plan:
             elif step is None:
                 reasons[location.stem] = "it has no step"
             else:
-                series[_series_of(location)][step].append(found)
+                series[filenames.series_of(location.stem)][step].append(found)
         for name, steps in series.items():
             for step, reason in self._of_series(name, steps).items():
                 reasons |= {found.location.stem: reason for found in steps[step]}
@@ -155,9 +152,3 @@ class _Plan:
         except CorruptError as error:
             warn(f"{error} The best step is not known.")
             return Ledger()
-
-
-def _series_of(location: Location) -> str:
-    """A checkpoint's name, with a mark that no name has in the place of its step."""
-    shard = filenames.V1_SHARD.fullmatch(location.stem)
-    return _NUMBER.sub("\0", shard["stem"] if shard else location.stem)

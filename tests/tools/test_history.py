@@ -97,3 +97,34 @@ def test_diff_can_put_an_exploding_layer_first(tmp_path, cli):
     lines = cli("diff", a, b, "--sort", "norm", status=1).splitlines()
     assert [line.split()[1] for line in lines] == ["wild", "calm", "text"]
     assert lines[0].endswith("norm +300%")
+
+
+@pytest.mark.parametrize("every", [20, 50])
+def test_an_explosion_that_is_spread_over_several_checkpoints(tmp_path, every):
+    def grow(step, state):
+        return {"out/kernel": state["out/kernel"] * np.float32(4 ** (max(step - 1200, 0) / 100))}
+
+    found = bundle.history(train(tmp_path, range(0, 1501, every), harm=grow))
+    assert [event[:3] for event in found.events] == [(1200 + every, "out/kernel", "jump")]
+
+
+@pytest.mark.parametrize("holder", ["opt_state", "adam", "optimizer"])
+def test_an_optimizer_s_moments_may_leap(tmp_path, holder):
+    for step, moment in enumerate([1, 1, 1, 1, 50, 1], 20):
+        state = {"params": {"w": floats(99)}, holder: [{"w": floats(99) * moment}]}
+        bundle.save_tree(tmp_path / f"ckpt-{step}", state)
+    assert bundle.history(tmp_path).events == []
+
+
+def test_a_metric_in_a_name_is_not_the_step(tmp_path, cli):
+    for name in ("w.01-0.95", "w.02-0.40", "w.03-0.62"):
+        bundle.save(tmp_path / name, {"w": 1.0})
+    assert bundle.history(tmp_path).steps == [1, 2, 3]
+    cli("prune", tmp_path, "--keep", "1", "--force")
+    assert bundle.find(tmp_path) == [str(tmp_path / "w.03-0.62")]
+
+
+def test_a_report_on_a_run_whose_last_index_is_lost(run, cli):
+    index_of(run / "ckpt-2000").unlink()
+    cli("report", run, "-o", page := run / "report.html", status=1, errors="skipped")
+    assert "the index is missing" in page.read_text("utf-8")

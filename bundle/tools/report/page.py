@@ -77,16 +77,18 @@ def _gather(path: PathLike, opener: Opener, progress: Progress | None) -> Conten
         return verify(source, threads=opener.threads, progress=progress, storage_options=options)
 
     try:
-        locations = checkpoints_of(path, opener.storage_options)
+        checkpoints = checkpoints_of(path, opener.storage_options)
     except (*DAMAGE, CheckpointNotFoundError):
         return Content(check(path))  # It says what is damaged, or raises if nothing is there.
-    content = Content(check(locations[-1].prefix if len(locations) > 1 else path))
+    last, is_run = checkpoints[-1], len(checkpoints) > 1
+    content = Content(check(last.location.prefix if is_run else path))
     try:
-        opener.run(locations[-1], lambda view: _describe(view, content, opener.threads, progress))
+        if last.is_whole:
+            opener.run(last.location, lambda v: _describe(v, content, opener.threads, progress))
     except DAMAGE as error:
         content.notes.append(f"The tensors could not all be described. {error}")
-    if len(locations) > 1:
-        content.history = follow(locations, opener, progress)
+    if is_run:
+        content.history = follow(checkpoints, opener, progress)
     return content
 
 
