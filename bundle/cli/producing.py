@@ -22,6 +22,7 @@ from bundle.cli.options import (
 )
 from bundle.cli.terminal import complain, progress_bar, say, say_json, say_table
 from bundle.reading.display import counted, size_text
+from bundle.storage import urls
 
 
 @click.command()
@@ -91,7 +92,7 @@ def convert(source: str, destination: str, force: bool, as_json: bool, **options
     say_table(rows)
     content = f"{counted(len(result.names), 'tensor')}, {size_text(result.nbytes)}"
     verb = "would write" if options["dry_run"] else "wrote"
-    say(f"{verb} {destination} ({result.format}): {content}")
+    say(f"{verb} {urls.scrubbed(destination)} ({result.format}): {content}")
 
 
 def _rebuild(
@@ -144,7 +145,7 @@ def average(paths: tuple[str, ...], output: str | None, force: bool, **options: 
     sources, destination = _sources_and_destination(paths, output)
     with progress_bar("averaging") as progress:
         used = bundle.average(sources, destination, overwrite=force, progress=progress, **options)
-    say(f"wrote {destination}: the mean of {counted(len(used), 'checkpoint')}")
+    say(f"wrote {urls.scrubbed(destination)}: the mean of {counted(len(used), 'checkpoint')}")
 
 
 @click.command()
@@ -161,4 +162,4 @@ def merge(paths: tuple[str, ...], output: str | None, force: bool, **options: An
     sources, destination = _sources_and_destination(paths, output)
     with progress_bar("merging") as progress:
         used = bundle.merge(sources, destination, overwrite=force, progress=progress, **options)
-    say(f"wrote {destination}: {counted(len(used), 'checkpoint')} merged")
+    say(f"wrote {urls.scrubbed(destination)}: {counted(len(used), 'checkpoint')} merged")

@@ -96,5 +96,5 @@ def report(
         complain(f"skipped: {problem}")
     verdict = content.verdict
     state = "is intact" if verdict.ok else f"has {counted(len(verdict.problems), 'problem')}"
-    say(f"wrote {output}: {verdict.prefix} {state}")
+    say(f"wrote {urls.scrubbed(output)}: {verdict.prefix} {state}")
     return int(not verdict.ok)
