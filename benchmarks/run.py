@@ -21,9 +21,9 @@ import distributed_jobs
 import growth_jobs
 import jobs
 from harness import race
+from publishing import DOCS, publish
 from rows import ROWS, SAFE, SCRIPT, TF
 
-DOCS = Path(__file__).parent.parent / "docs"
 US, BARE = "tensorbundle", "bare"
 TYPES = "float64", "int64"
 SCALED = {"gpt2": "GPT-2's shapes", "huge": "One tensor", "small": "Small tensors"}
@@ -174,15 +174,6 @@ def draw(results, path):
         axes.set(xlim=(0, 1.35 * max(seconds)), ylim=(2.5, -0.5), xticks=[], frame_on=False)
         axes.tick_params(length=0, labelsize=8)
     figure.savefig(path, dpi=110)
-
-
-def publish(blocks):
-    page = DOCS / "performance.md"
-    text = page.read_text()
-    for name, block in blocks.items():
-        start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
-        text = text[: text.index(start) + len(start)] + block + text[text.index(end) :]
-    page.write_text(text)
 
 
 def main():

@@ -1,10 +1,13 @@
 """How long a training loop stands still for a save, and how long it takes to restore its arrays.
 
-    python benchmarks/training_jobs.py [--rounds N] [--workload NAME] [--folder FOLDER]
+    python benchmarks/training_jobs.py [--rounds N] [--workload NAME] [--folder FOLDER] [--publish]
 
-It needs the `frameworks` extra and orbax-checkpoint. A stall is timed until the state may be
-changed. To hold each contender to that, the state is zeroed right after its first save returns, and
-what it saved must still have the old values. The earlier save has always ended before the next.
+It needs the `bench-training` extra, in another environment than `run.py`: TensorFlow imports JAX if
+it finds it, and would start more slowly.
+
+A stall is timed until the state may be changed. To hold each contender to that, the state is zeroed
+right after its first save returns, and what it saved must still have the old values. The earlier
+save has always ended before the next.
 """
 
 import argparse
@@ -19,6 +22,7 @@ from pathlib import Path
 import numpy as np
 import workloads
 from harness import Job, digest, race
+from publishing import publish
 
 import bundle
 
@@ -226,8 +230,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--workload", default="gpt2", choices=["gpt2", "huge", "small"])
     parser.add_argument("--folder", help="where to put the files (default: the temporary folder)")
+    parser.add_argument("--publish", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
-    print(table(measure(options.folder, options.workload, options.rounds)), end="")
+    text = table(measure(options.folder, options.workload, options.rounds))
+    print(text, end="")
+    if options.publish:
+        publish({"training": text})
 
 
 if __name__ == "__main__":
