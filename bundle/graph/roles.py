@@ -36,13 +36,15 @@ _ALIAS = re.compile(
     r"|_functional|_operations_by_depth|_nodes_by_depth|_(?:in|out)bound_nodes"
 )
 _METRIC_LISTS = {"metrics", "_metrics", "layer_metrics", "_compile_metrics"}
+_OUTCOMES = ("true_positives", "true_negatives", "false_positives", "false_negatives")
 # The variables that Keras's metrics have, each with how many of them make a metric.
 _METRIC_VARIABLES = [
     ({"total", "count"}, 2),
-    ({"true_positives", "true_negatives", "false_positives", "false_negatives"}, 2),
+    ({*_OUTCOMES, "intermediate_weights"}, 2),
+    ({"squared_sum", "sum", "residual", "total_mse", "count", "num_samples"}, 4),
     ({"accumulator", "total_cm"}, 1),
 ]
-_STATE_HOLDERS = {"_generator", "seed_generator", "_seed_generator", "_rng"}
+_SEED_HOLDERS = {"seed_generator", "_seed_generator"}
 
 
 Kind = Literal["weight", "optimizer", "average", "other"]
@@ -122,7 +124,7 @@ def _bookkeeping(graph: ObjectGraph) -> set[Node]:
         for edge, child in node.children.items():
             if edge in _METRIC_LISTS:
                 holders.update(child.children.values())
-            elif edge in _STATE_HOLDERS or (
+            elif edge in _SEED_HOLDERS or (
                 edge in ("states", "_states") and "cell" in node.children
             ):
                 holders.add(child)

@@ -27,13 +27,18 @@ def kind_of(record: Record, role: Role | None, keys: Container[str]) -> Kind:
     route = role.route if role else spelled[0] if spelled else name.split("/")
     if not record.shape:
         is_number = record.type.kind in ("float", "complex")
-        if not is_number or (route and _SETTING.fullmatch(route[-1])):
+        if not is_number or (route and _SETTING.fullmatch(route[-1]) and not _is_in_layer(role)):
             return "other"
     # Old batch normalisation has such averages of values that are no variables. Those are weights.
     shadow = _SHADOW.fullmatch(name)
     if shadow and any(ending in keys for ending in _endings(shadow["variable"])):
         return "average"
     return "other" if _UNBIASING.fullmatch(name) else "weight"
+
+
+def _is_in_layer(role: Role | None) -> bool:
+    """Whether a Keras layer holds a variable, which makes it a weight whatever it is called."""
+    return role is not None and any(edge.startswith("layer_with_weights-") for edge in role.route)
 
 
 def _endings(name: str) -> list[str]:

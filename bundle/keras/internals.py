@@ -51,3 +51,16 @@ def is_network(layer: Any) -> bool:
 def mask_of(tensor: Any) -> Any:
     """The mask that a symbolic tensor has from an earlier layer, or None."""
     return getattr(tensor, "_keras_mask", None)
+
+
+def operations_behind(tensors: Any) -> list[Any]:
+    """The layers and the calls of `keras.ops` that symbolic tensors come from."""
+    found, seen, stack = {}, set(), keras.tree.flatten(tensors)
+    while stack:
+        tensor = stack.pop()
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            operation, call, _ = tensor._keras_history
+            found[id(operation)] = operation
+            stack += operation._inbound_nodes[call].input_tensors
+    return list(found.values())

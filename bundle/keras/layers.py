@@ -102,6 +102,11 @@ def dtype_of(value: Any) -> Any:
     return name
 
 
+def allowed_name(name: str | None) -> str | None:
+    """Keras 3 forbids slashes in names. Its own DenseNet and MobileNetV3 have underscores there."""
+    return name.replace("/", "_") if name else None
+
+
 def supplied(config: Config, custom: CustomObjects) -> Any:
     """What the caller gave for an object's class, by its registered or its plain name."""
     name = str(config.get("class_name"))
@@ -114,10 +119,13 @@ def build(config: Config, custom: CustomObjects, build_inner: Callable[[Config],
     class_name, given = str(config.get("class_name")), dict(architecture.arguments_of(config))
     if "dtype" in given:
         given["dtype"] = dtype_of(given["dtype"])
+    saved_name = given.get("name")
+    if saved_name:
+        given["name"] = allowed_name(saved_name)
     if cls := supplied(config, custom):
         return cls.from_config({k: v for k, v in given.items() if k not in _WITHOUT_EFFECT})
     if class_name == "Lambda":
-        return _lambda(given, custom)
+        return _lambda(saved_name, given, custom)
     is_keras = str(config.get("module", "keras")).split(".")[0] in (
         "keras",
         "tf_keras",
@@ -216,9 +224,9 @@ def _activation(value: Any, custom: CustomObjects, inner: Callable[[Config], Any
     return _ACTIVATIONS[value]
 
 
-def _lambda(given: dict[str, Any], custom: CustomObjects) -> Any:
+def _lambda(saved_name: str | None, given: dict[str, Any], custom: CustomObjects) -> Any:
     """A Lambda layer's own function is Python bytecode, and is never loaded."""
-    names = [given.get("name"), given.get("function")]
+    names = [saved_name, given.get("function")]
     function = next(
         (custom[name] for name in names if isinstance(name, str) and name in custom), None
     )

@@ -70,6 +70,7 @@ def _fill(
     ours, prefix = trees.of_model(model, saved_order), view.reader.location.prefix
     saved, is_ordered = trees.of_checkpoint(view)
     place, match = _best_match(ours, saved, is_ordered, at)
+    match.unused = [weight for weight in match.unused if not _is_copy(weight, match, view)]
     if match.problems and strict:
         lines = "".join(f"\n  {problem}" for problem in match.problems)
         raise ValueError(f"{prefix} does not fit the model, which is unchanged:{lines}")
@@ -93,6 +94,22 @@ def _fill(
         warn(f"{prefix} also has weights that are no part of this model: {some(outside)}")
     _warn_of_changed_activation(ours)
     return match.problems
+
+
+def _is_copy(weight: trees.Weight, match: Match, view: View) -> bool:
+    """An `.h5` file repeats the weights of a shared layer for each inner model that uses it."""
+
+    def variable(saved: trees.Weight) -> str | None:
+        role = view.model.roles.get(saved.item.name)
+        return role.variable_name if role else None
+
+    def values(saved: trees.Weight) -> bytes:
+        return view.reader.load([saved.item])[saved.item.name].tobytes()
+
+    if view.reader.location.format != "h5" or not variable(weight):
+        return False
+    used = (theirs for _, theirs in match.pairs if variable(theirs) == variable(weight))
+    return any(values(other) == values(weight) for other in used)
 
 
 def _width(dtype: str) -> int:

@@ -27,21 +27,25 @@ class Match:
         self._match(model, saved)
         # A shared layer may be under different parents in the two trees.
         self._by_shapes(self._unpaired(model, 0), self._unpaired(saved, 1), is_ordered=False)
-        misshapen = [(ours, theirs) for ours, theirs in self.pairs if ours.shape != theirs.shape]
-        missing, unused = (
+        self.misshapen = [pair for pair in self.pairs if pair[0].shape != pair[1].shape]
+        self.missing, self.unused = (
             [weight for unit in self._unpaired(tree, side) for weight in unit.weights]
             for side, tree in enumerate((model, saved))
         )
-        self.problems = [
-            *(f"missing: {weight.label} {list(weight.shape)}" for weight in missing),
-            *(f"unused: {weight.label} {list(weight.shape)}" for weight in unused),
+        self.pairs = [(ours, theirs) for ours, theirs in self.pairs if ours.shape == theirs.shape]
+
+    @property
+    def problems(self) -> list[str]:
+        """A line for each weight that does not fit."""
+        return [
+            *(f"missing: {weight.label} {list(weight.shape)}" for weight in self.missing),
+            *(f"unused: {weight.label} {list(weight.shape)}" for weight in self.unused),
             *(
                 f"misshapen: {ours.label} is {list(ours.shape)}, but the saved {theirs.label} is"
                 f" {list(theirs.shape)}"
-                for ours, theirs in misshapen
+                for ours, theirs in self.misshapen
             ),
         ]
-        self.pairs = [(ours, theirs) for ours, theirs in self.pairs if ours.shape == theirs.shape]
 
     def _unpaired(self, tree: Tree, side: int) -> list[Tree]:
         paired = {id(pair[side]) for pair in self.pairs}
@@ -54,13 +58,21 @@ class Match:
     def _match(self, ours: Tree, theirs: Tree) -> None:
         our_rest = [part for edge, part in ours.parts.items() if edge not in theirs.parts]
         their_rest = [part for edge, part in theirs.parts.items() if edge not in ours.parts]
-        for edge in ours.parts.keys() & theirs.parts.keys():
-            self._match(ours.parts[edge], theirs.parts[edge])
+        for place, (edge, part) in enumerate(ours.parts.items()):
+            if edge in theirs.parts:
+                self._match(part, theirs.parts[edge])
+                # If attributes were renumbered, those that still agree are the wrong ones.
+                if our_rest and their_rest and list(theirs.parts).index(edge) != place:
+                    self.reordered.append(edge)
+        layers = {p for edge, p in theirs.parts.items() if edge.startswith("layer_with_weights-")}
+
+        def is_saved_container(part: Tree) -> bool:
+            # A layer adds its name to its variables' names, and a list or a dict does not.
+            return part not in layers and not part.names - theirs.names and not _is_network(part)
+
         our_rest, their_rest = self._by_names(
             _unpacked(our_rest, lambda part: part.layer is None),
-            _unpacked(
-                their_rest, lambda part: not part.names - theirs.names and not _is_network(part)
-            ),
+            _unpacked(their_rest, is_saved_container),
             theirs.names,
         )
         if ours.weights and theirs.weights:

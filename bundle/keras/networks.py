@@ -13,13 +13,14 @@ import keras
 from bundle.errors import UnsupportedError
 from bundle.graph import architecture
 from bundle.graph.architecture import Config
-from bundle.keras import layers
+from bundle.keras import internals, layers
 from bundle.keras.layers import CustomObjects, Refusal
 from bundle.keras.masks import Masks
 from bundle.keras.operations import OPERATIONS
 
 _NETWORKS = ("Sequential", "Functional", "Model")
 _OPERATION_LAYERS = ("TFOpLambda", "SlicingOpLambda")
+_MOST_REASONS = 30
 _CONSTANT = "_CONSTANT_VALUE"
 _RECURRENT = keras.layers.RNN, keras.layers.Bidirectional
 
@@ -30,6 +31,7 @@ class Builder:
     def __init__(self, custom: CustomObjects) -> None:
         self._custom = custom
         self._shared: dict[int, Any] = {}
+        self._unmarked: dict[tuple[Any, str], list[Any]] = defaultdict(list)
         self._refusals: list[str] = []
         self._masks = Masks()
         self.saved_order: dict[int, list[Any]] = {}
@@ -39,8 +41,11 @@ class Builder:
         """The whole model, built and with fresh weights."""
         model = self._object(config)
         if self._refusals:
+            reasons = list(dict.fromkeys(self._refusals))
+            if more := reasons[_MOST_REASONS:]:
+                reasons[_MOST_REASONS:] = [f"and {len(more)} more"]
             raise UnsupportedError(
-                f"the model cannot be rebuilt: {'; '.join(dict.fromkeys(self._refusals))}",
+                f"the model cannot be rebuilt: {'; '.join(reasons)}",
                 remedy="Give what is missing in `custom_objects`, or write the model in Keras 3"
                 " and fill it with `bundle.keras.load_weights`.",
             )
@@ -50,10 +55,13 @@ class Builder:
 
     def _object(self, config: Config) -> Any:
         """A layer or a model. What is refused is noted, so that one error can name all of it."""
-        shared_id = config.get("shared_object_id")
+        shared_id, class_name, made = config.get("shared_object_id"), config.get("class_name"), None
+        namesakes = self._unmarked[class_name, architecture.name_of(config)]
+        # A SavedModel marks a layer that two inner models share only from its second mention on.
+        if isinstance(shared_id, int) and shared_id not in self._shared and len(namesakes) == 1:
+            self._shared[shared_id] = namesakes.pop()
         if shared_id in self._shared:
             return self._shared[shared_id]
-        class_name, made = config.get("class_name"), None
         try:
             if class_name in _NETWORKS and architecture.sublayers(config):
                 made = (self._sequential if class_name == "Sequential" else self._functional)(
@@ -69,6 +77,8 @@ class Builder:
             self._refusals.append(f"Keras 3 rejects {class_name} {name!r} ({error})")
         if isinstance(shared_id, int):
             self._shared[shared_id] = made
+        else:
+            namesakes.append(made)
         return made
 
     def _wrapped(self, config: Config) -> Any:
@@ -89,13 +99,10 @@ class Builder:
         shape = first.get("batch_input_shape") or architecture.arguments_of(config).get(
             "build_input_shape"
         )
-        name = architecture.name_of(config) or None
+        name = layers.allowed_name(architecture.name_of(config))
         if not shape:
             # Its input is known only when it is called, and then masks cannot be followed.
-            if any(
-                getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
-                for layer in made
-            ):
+            if any(map(self._masks.makes_mask, made)):
                 raise Refusal("uses masks, but does not say what input it takes")
             model = keras.Sequential(made, name=name)
         else:
@@ -126,8 +133,11 @@ class Builder:
         inputs, outputs = (
             wiring.resolve(arguments[f"{side}_layers"]) for side in ("input", "output")
         )
+        _name_operations(outputs)
         model = keras.Model(
-            _unwrap(inputs), _unwrap(outputs), name=architecture.name_of(config) or None
+            _unwrap(inputs),
+            _unwrap(outputs),
+            name=layers.allowed_name(architecture.name_of(config)),
         )
         self._masks.note_model(model, outputs)
         self.saved_order[id(model)] = list(made.values())
@@ -194,6 +204,13 @@ class _Wiring:
         )
 
 
+def _name_operations(outputs: Any) -> None:
+    """Keras 3 names a product `multiply_2`, and refuses the model if a layer has that name too."""
+    for number, operation in enumerate(internals.operations_behind(outputs)):
+        if not isinstance(operation, keras.layers.Layer):
+            operation.name = f"ops.{type(operation).__name__}.{number}"
+
+
 def _is_reference(value: Any) -> bool:
     return (
         isinstance(value, list)
@@ -222,7 +239,9 @@ def _input(arguments: Config) -> Any:
     if arguments.get("sparse") or arguments.get("ragged"):
         raise Refusal("has a sparse or ragged input")
     shape, dtype = tuple(arguments["batch_input_shape"]), layers.dtype_of(arguments.get("dtype"))
-    return keras.Input(batch_shape=shape, dtype=dtype, name=arguments.get("name"))
+    return keras.Input(
+        batch_shape=shape, dtype=dtype, name=layers.allowed_name(arguments.get("name"))
+    )
 
 
 def _call(masks: Masks, layer: Any, inputs: Any, keywords: dict[str, Any]) -> Any:

@@ -6,15 +6,32 @@ Each has the argument names of TensorFlow's. A call with any other argument is r
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from keras import ops
+
+from bundle.keras.layers import Refusal
 
 
 def _binary(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda x, y: function(x, y)
+    def call(x: Any, y: Any) -> Any:
+        # A constant array was saved as a list, and took the type of the other operand.
+        dtype = x.dtype if hasattr(x, "dtype") else y.dtype
+        return function(*(np.array(v, dtype) if isinstance(v, list) else v for v in (x, y)))
+
+    return call
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, axis=None, keepdims=False: function(x, axis=axis, keepdims=keepdims)
+    def call(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+        return function(ops.stack(x) if isinstance(x, list) else x, axis=axis, keepdims=keepdims)
+
+    return call
+
+
+def _mean(x: Any, **options: Any) -> Any:
+    if "float" not in x.dtype:
+        raise Refusal("takes the mean of integers, which TensorFlow rounds and Keras 3 does not")
+    return ops.mean(x, **options)
 
 
 def _unary(function: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -28,6 +45,21 @@ def _index(item: Any) -> Any:
         is_ellipsis = item.get("class_name") == "__ellipsis__"
         return ... if is_ellipsis else slice(item["start"], item["stop"], item["step"])
     return item
+
+
+def _slice(x: Any, slice_spec: Any) -> Any:
+    """PyTorch has no negative steps, so such an axis is flipped first."""
+    spec = _index(slice_spec)
+    items = list(spec) if isinstance(spec, tuple) else [spec]
+    spanned_by_ellipsis = len(x.shape) - sum(i is not None and i is not ... for i in items)
+    axis = 0
+    for place, item in enumerate(items):
+        if isinstance(item, slice) and (item.step or 1) < 0:
+            # Place `i` of the flipped axis holds what place `-1 - i` did.
+            start, stop = (None if end is None else -1 - end for end in (item.start, item.stop))
+            x, items[place] = ops.flip(x, axis), slice(start, stop, -item.step)
+        axis += spanned_by_ellipsis if item is ... else item is not None
+    return x[tuple(items)]
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -48,7 +80,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "math.sigmoid": _unary(ops.sigmoid),
     "nn.relu": _unary(ops.relu),
     "nn.relu6": _unary(ops.relu6),
-    "math.reduce_mean": _reduction(ops.mean),
+    "math.reduce_mean": _reduction(_mean),
     "math.reduce_sum": _reduction(ops.sum),
     "math.reduce_max": _reduction(ops.max),
     "math.reduce_min": _reduction(ops.min),
@@ -60,5 +92,5 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "compat.v1.transpose": lambda x, perm=None, conjugate=False: ops.transpose(x, perm),
     "reshape": lambda x, shape: ops.reshape(x, tuple(shape)),
     "cast": lambda x, dtype: ops.cast(x, dtype),
-    "__operators__.getitem": lambda x, slice_spec: x[_index(slice_spec)],
+    "__operators__.getitem": _slice,
 }

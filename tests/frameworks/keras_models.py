@@ -22,7 +22,7 @@ def chain(shape, *makers):
     return make
 
 
-def layer(shape, name, *arguments, **options):
+def layer(shape, name, /, *arguments, **options):
     return chain(shape, lambda L: getattr(L, name)(*arguments, **options))
 
 
@@ -60,6 +60,65 @@ def encoder_decoder(k):
     return k.Model([source, target], k.layers.LSTM(3, return_sequences=True)(target, state))
 
 
+def embedded(k, count):
+    """Inputs of tokens, and their embeddings, which have different masks."""
+    tokens = [k.Input((7,), dtype="int32") for _ in range(count)]
+    return tokens, [k.layers.Embedding(4, 4, mask_zero=True)(x) for x in tokens]
+
+
+def masked_decoder(k):
+    tokens, (source, target) = embedded(k, 2)
+    _, *state = k.layers.LSTM(3, return_state=True)(source)
+    decoded = k.layers.LSTM(3, return_sequences=True)(target, initial_state=state)
+    return k.Model(tokens, k.layers.GRU(2)(decoded))
+
+
+def two_masks(axis):
+    def make(k):
+        tokens, parts = embedded(k, 2)
+        x = k.layers.Dense(3)(k.layers.Concatenate(axis)(parts))
+        return k.Model(tokens, k.layers.GRU(2)(k.layers.LSTM(3, return_sequences=True)(x)))
+
+    return make
+
+
+def given_mask(k):
+    x, mask = k.Input(SEQUENCE), k.Input((7,), dtype="bool")
+    steps = k.layers.LSTM(3, return_sequences=True)(x, mask=mask)
+    return k.Model([x, mask], k.layers.GRU(2)(steps))
+
+
+def characters(k):
+    L, letters = k.layers, k.Input((5, 3), dtype="int32")
+    x = L.TimeDistributed(L.Embedding(9, 4, mask_zero=True))(letters * letters)
+    return k.Model(letters, L.TimeDistributed(L.LSTM(2))(x))
+
+
+def shared_by_towers(k):
+    shared, x = k.layers.Dense(4), k.Input((4,))
+    starts = k.Input((4,)), k.Input((4,))
+    towers = [k.Model(start, k.layers.Dense(2)(shared(start))) for start in starts]
+    return k.Model(x, [tower(x) for tower in towers])
+
+
+def transformer(k):
+    class Block(k.layers.Layer):
+        def __init__(self, has_own_weight=False):
+            super().__init__()
+            self.step = self.add_weight(name="step", shape=()) if has_own_weight else 1.0
+            self.att = k.layers.MultiHeadAttention(2, 3)
+            self.ffn = k.Sequential([k.layers.Dense(4, "relu"), k.layers.Dense(4)])
+            self.norm1, self.norm2 = k.layers.LayerNormalization(), k.layers.LayerNormalization()
+            self._generator = k.layers.Dense(4)
+
+        def call(self, x):
+            x = self.norm1(x + self.att(x, x) * self.step)
+            return self._generator(self.norm2(x + self.ffn(x)))
+
+    x = k.Input(SEQUENCE)
+    return k.Model(x, k.layers.Dense(2)(Block()(Block()(Block(True)(x)))))
+
+
 def nested(k):
     frozen = k.Sequential([k.Input((4,)), k.layers.Dense(4), k.layers.BatchNormalization()])
     frozen.layers[0].trainable = False
@@ -88,10 +147,17 @@ def operations(k):
     x = k.Input(SEQUENCE)
     y = tf.concat([1 - k.layers.Dense(4)(x) * 2.0, tf.nn.relu(x) / 3 + tf.exp(-x)], axis=-1)
     y = tf.transpose(tf.reshape(y[:, 1:, ::2], [-1, 4, 6]), [0, 2, 1])
+    y = tf.reduce_mean([y[:, ::-1], y - np.arange(4, dtype="f4")], 0) + y[..., 2:0:-2]
     y = tf.nn.softmax(tf.squeeze(tf.expand_dims(y, 1), 1)) + tf.sqrt(tf.abs(y)) - tf.square(y)
     return k.Model(
         x, [tf.reduce_mean(y, axis=1), tf.reduce_max(tf.tanh(y[..., 0]), 1, keepdims=True)]
     )
+
+
+def mean_of_integers(x):
+    import tensorflow as tf
+
+    return tf.reduce_mean(tf.cast(x, "int32"), 1)
 
 
 def application(name):
@@ -141,6 +207,7 @@ WITH_WEIGHTS = {
     "encoder decoder": encoder_decoder,
     "nested": nested,
     "branches": branches,
+    "shared by towers": shared_by_towers,
     "deferred": deferred,
     **{name: application(name) for name in ("MobileNetV2", "EfficientNetB0", "ResNet50")},
 }
@@ -165,6 +232,7 @@ MASKED = {
     "bidirectional": lambda L: L.Bidirectional(L.GRU(3, return_sequences=True)),
     "distributed": lambda L: L.TimeDistributed(L.Dense(3)),
     "concatenate": lambda L: lambda x: L.Concatenate()([x, L.Dense(2)(x)]),
+    "beside no mask": lambda L: lambda x: L.Concatenate()([x, L.Conv1D(2, 1)(x)]),
     "stacked": lambda L: (
         lambda x: L.GlobalAveragePooling1D()(L.Dense(3)(L.GRU(3, return_sequences=True)(x)))
     ),
@@ -197,6 +265,12 @@ REBUILT_ONLY = {
     "layer as activation": chain(SEQUENCE, lambda L: L.Dense(3, L.LeakyReLU(0.1))),
     "given statistics": layer(IMAGE, "Normalization", mean=[1, 2, 3, 4], variance=[4, 3, 2, 1]),
     "operations": operations,
+    "masked decoder": masked_decoder,
+    "masks side by side": two_masks(-1),
+    "masks end to end": two_masks(1),
+    "given mask": given_mask,
+    "MobileNetV3Small": application("MobileNetV3Small"),
+    "slashes": layer(SEQUENCE, "Dense", 3, name="block/dense"),
     "identity": layer(SEQUENCE, "Identity"),
     "masks in sequence": lambda k: k.Sequential(
         [
@@ -299,7 +373,11 @@ REFUSED = {
     "Discretization": layer((3,), "Discretization", [0.0, 1.0]),
     "RandomCrop": layer(IMAGE, "RandomCrop", 4, 4),
     "resizes": layer(IMAGE, "Resizing", 4, 4, "bicubic"),
-    "mask into Concatenate": masked(lambda L: lambda x: L.Concatenate()([x, L.Conv1D(2, 1)(x)])),
+    "mask into Concatenate": masked(
+        lambda L: lambda x: L.Concatenate(1)([x, L.GRU(4, return_sequences=True)(x)])
+    ),
+    "mask into TimeDistributed": characters,
+    "mean of integers": chain(SEQUENCE, lambda L: mean_of_integers),
     "mask into Identity": masked(lambda L: L.Identity()),
     "mask into Add": masked(lambda L: lambda x: L.Add()([x, x])),
     "mask into MultiHeadAttention": masked(lambda L: lambda x: L.MultiHeadAttention(1, 2)(x, x)),
@@ -324,7 +402,7 @@ def randomise(model, rng):
 def save(model, folder, inputs=None, h5=True):
     rng = np.random.default_rng(0)
     inputs = inputs or [
-        rng.integers(0, 4, (3, *x.shape[1:]))
+        rng.integers(0, 4, (3, *x.shape[1:])).astype(x.dtype.as_numpy_dtype)
         if len(x.shape) == 2 and x.shape[1] == 7
         else rng.normal(size=(3, *x.shape[1:])).astype("f4")
         for x in model.inputs
@@ -352,10 +430,14 @@ def main(folder):
     tf_keras.utils.set_random_seed(0)
     for name, make in (CASES | REFUSED).items():
         save(make(tf_keras), folder / name)
+    save(transformer(tf_keras), folder / "transformer", h5=False)
     x = np.random.default_rng(1).normal(size=(3, *SEQUENCE)).astype("f4")
     save(net := net_class(tf_keras)(), folder / "subclassed", [x], h5=False)
     net.compile("adam", "mse", metrics=["mae"])
     net.optimizer.build(net.trainable_variables)
+    net.scores = [tf_keras.metrics.F1Score(), tf_keras.metrics.R2Score()]
+    for metric in net.scores:
+        metric.update_state(x[0], x[1])
     rival = net_class(tf_keras)()
     rival(x)
     step = tf.Variable(7)

@@ -11,7 +11,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from keras_models import CASES, REFUSED, WITH_WEIGHTS, net_class, scale_class
+from keras_models import CASES, REFUSED, WITH_WEIGHTS, net_class, scale_class, transformer
 from support.checkpoints import MODELS, same
 
 import bundle
@@ -54,9 +54,19 @@ def test_load_weights(saved, case):
 
 @pytest.mark.parametrize("case", WITH_WEIGHTS)
 def test_every_file_of_a_model_has_the_same_weights(saved, case):
-    for file in ("saved_model", "model.h5", "weights.h5"):
+    repeats_a_layer = case == "shared by towers"  # As the next test shows.
+    for file in ["saved_model"] if repeats_a_layer else ["saved_model", "model.h5", "weights.h5"]:
         found = bundle.diff(saved / case / "checkpoint", saved / case / file, weights=True)
         assert (found.equal, found.num_compared > 0) == (True, True), found
+
+
+def test_the_copies_of_a_shared_layer_must_agree(saved, tmp_path):
+    path = shutil.copy(saved / "shared by towers/weights.h5", tmp_path)
+    *_, copy = (name for name, array in bundle.load(path).items() if array.shape == (4, 4))
+    with h5py.File(path, "r+") as file:
+        file[copy][0, 0] += 1
+    with pytest.raises(ValueError, match=r"unused: .*kernel \[4, 4\]"):
+        bundle.keras.load_weights(WITH_WEIGHTS["shared by towers"](keras), path)
 
 
 @pytest.mark.parametrize("file", ["model.h5", "saved_model"])
@@ -105,6 +115,30 @@ def test_a_subclassed_model_wherever_it_is(saved, net, path):
     check(net, saved / "subclassed")
 
 
+@pytest.mark.parametrize("file", ["checkpoint", "saved_model", "weights.h5"])
+def test_custom_blocks_with_models_inside(saved, file):
+    model = transformer(keras)
+    model(np.ones((1, 7, 4)))
+    bundle.keras.load_weights(model, saved / "transformer" / file)
+    check(model, saved / "transformer")
+
+
+def test_renumbered_attributes_give_a_warning(tmp_path):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.fc1, self.fc2 = keras.layers.Dense(2), keras.layers.Dense(2)
+
+        def call(self, x):
+            return self.fc2(self.fc1(x))
+
+    (model := Net())(np.ones((1, 2)))
+    dense = {"kernel": np.ones((2, 2), "f4"), "bias": np.ones(2, "f4")}
+    bundle.save_tree(tmp_path / "old", {"fc0": dense, "fc1": {n: -a for n, a in dense.items()}})
+    with pytest.warns(UserWarning, match="fc1.*another order"):
+        bundle.keras.load_weights(model, tmp_path / "old")
+
+
 def test_two_models_that_fit_need_a_choice(saved, net):
     with pytest.raises(ValueError, match=r"'net', 'rival' equally well"):
         bundle.keras.load_weights(net, saved / "rivals")
@@ -147,7 +181,7 @@ def test_a_mismatch_lists_everything_and_changes_nothing(file):
 
 
 @pytest.mark.parametrize(
-    "case", ["nested", "early bidirectional", "operations", "masks in sequence"]
+    "case", ["nested", "MobileNetV3Small", "early bidirectional", "operations", "masks in sequence"]
 )
 def test_the_command_writes_a_keras_file(saved, tmp_path, case):
     command = [
