@@ -41,7 +41,7 @@ def ending_at(points: Sequence[Point], size: int) -> Jump | None:
     *earlier, point = points
     if _is_jump(earlier, point, size):
         return Jump(point[0], earlier[-1][1])
-    # Where checkpoints are frequent, an explosion is spread over several. The earliest start counts.
+    # Frequent checkpoints spread an explosion over several. Its earliest start counts.
     for start in range(max(len(earlier) - _MOST_STAGES, 0) + 1, len(earlier)):
         calm, stages = earlier[:start], points[start - 1 :]
         is_rising = all(after > _STAGE * before for (_, before), (_, after) in pairwise(stages))
