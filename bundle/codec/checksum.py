@@ -27,7 +27,27 @@ def mask(crc: Crc) -> Crc:
 
 def combine(first: int, second: int, second_size: int) -> int:
     """The checksum of two buffers end to end, from the checksum of each."""
-    return _multiply(first, _shift(second_size)) ^ second
+    if not first:
+        return second
+    a, b, c, d = _shift_tables(second_size)
+    return a[first >> 24] ^ b[first >> 16 & 255] ^ c[first >> 8 & 255] ^ d[first & 255] ^ second
+
+
+@lru_cache(maxsize=64)
+def _shift_tables(size: int) -> list[list[int]]:
+    """What each byte of a checksum, the highest first, becomes when `size` more bytes follow."""
+    tables, moved = [], _shift(size)
+    for _ in range(4):
+        table = [0]
+        for _ in range(8):
+            table = [value for known in table for value in (known, known ^ moved)]
+            moved = _times_x(moved)
+        tables.append(table)
+    return tables
+
+
+def _times_x(polynomial: int) -> int:
+    return polynomial >> 1 ^ _POLYNOMIAL if polynomial & 1 else polynomial >> 1
 
 
 def _multiply(a: int, b: int) -> int:
@@ -36,7 +56,7 @@ def _multiply(a: int, b: int) -> int:
         if a & _ONE:
             product ^= b
         a = a << 1 & 0xFFFFFFFF
-        b = b >> 1 ^ _POLYNOMIAL if b & 1 else b >> 1
+        b = _times_x(b)
     return product
 
 

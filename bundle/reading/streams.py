@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from math import prod
 from typing import Any
 
 from numpy.typing import NDArray
@@ -18,8 +19,8 @@ from bundle.work import Meter
 # As Python objects, strings can take this many times their stored size.
 _STRING_GROWTH = 32
 # A chunk may need a read from every slice, if they are columns. With this many bytes for each, the
-# time still goes to the values.
-_LEAST_PER_SLICE = 4 << 10
+# time grows no faster than their number. Such a chunk may take twice the usual budget.
+_LEAST_PER_SLICE = 8 << 10
 
 
 def stream(arrays: Arrays, record: Record, budget: int) -> Stream:
@@ -32,8 +33,9 @@ def stream(arrays: Arrays, record: Record, budget: int) -> Stream:
             arrays.admit([record], damage)
             if damage:
                 return
-            for_slices = len(record.entries) * _LEAST_PER_SLICE // record.type.footprint
-            step = min(max(chunk_length(record.type), for_slices), budget // record.type.footprint)
+            footprint = record.type.footprint
+            for_slices = min(len(record.entries) * _LEAST_PER_SLICE, 2 * budget) // footprint
+            step = max(min(chunk_length(record.type), budget // footprint), for_slices)
             if isinstance(record, Sliced):
                 yield from _joined(arrays, record, max(step, 1))
             else:
@@ -82,6 +84,8 @@ def _read_ahead(
 
 class _RawCursor(Cursor):
     """Reads a raw entry straight into the consumer's buffers, on the consumer's threads."""
+
+    holds_claims = False
 
     def __init__(self, arrays: Arrays, entry: Entry) -> None:
         super().__init__()
@@ -133,15 +137,25 @@ def _joined(arrays: Arrays, record: Sliced, step: int) -> Iterator[NDArray[Any]]
     if 0 in record.shape:
         return
     cursors: dict[Entry, Cursor] = {}
+    scratch, length = Scratch(), chunk_length(record.type)
+    buffer = arrays.allocate(record, (min(step, prod(record.shape)),))
     for box in boxes.cut(boxes.whole(record.shape), step):
-        block = arrays.allocate(record, boxes.shape_of(box))
+        flat = buffer[: boxes.volume(box)]
+        block = flat.reshape(boxes.shape_of(box))
         for entry in arrays.entries_in(record, box):
             part = boxes.intersect(entry.extent, box) or ()
             count = boxes.volume(part)
             if entry not in cursors:
-                cursors[entry] = Cursor(_decoded(arrays, entry, count))
-            values = cursors[entry].take(count).reshape(boxes.shape_of(part))
+                is_direct = arrays.fetcher.is_direct(entry)
+                cursors[entry] = (
+                    _RawCursor(arrays, entry)
+                    if is_direct
+                    else Cursor(_decoded(arrays, entry, count))
+                )
+            scratch.in_use = 0
+            values = cursors[entry].claim(count)(scratch).reshape(boxes.shape_of(part))
             block[boxes.as_index(part, box)] = values
             if boxes.far_corner(part) == boxes.far_corner(entry.extent):
                 cursors.pop(entry).finish()
-        yield block.reshape(-1)
+        # The buffer may be large, so there is only one, and the consumer gets copies.
+        yield from (flat[at : at + length].copy() for at in range(0, len(flat), length))

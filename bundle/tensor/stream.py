@@ -142,6 +142,8 @@ class Cursor:
 
     step_bytes = STEP_BYTES
     """How much is best claimed at a time."""
+    holds_claims = True
+    """Whether values take up memory from when they are claimed, and not only when fetched."""
 
     def __init__(self, chunks: Iterable[NDArray[Any]] = ()) -> None:
         self._chunks = iter(chunks)
@@ -179,7 +181,11 @@ class Section(Cursor):
 
     def __init__(self, whole: Cursor) -> None:
         super().__init__()
-        self._whole, self.step_bytes = whole, whole.step_bytes
+        self._whole, self.step_bytes, self.holds_claims = (
+            whole,
+            whole.step_bytes,
+            whole.holds_claims,
+        )
 
     def claim(self, count: int) -> Fetch:
         return self._whole.claim(count)
@@ -194,7 +200,8 @@ class Computed(Cursor):
         super().__init__()
         self._sources, self._compute = [source.cursor() for source in sources], compute
         best = max(source.step_bytes for source in self._sources)
-        self.step_bytes = min(best, max(_MOST_CLAIMED // len(sources), _LEAST_STEP))
+        holding = sum(source.holds_claims for source in self._sources)
+        self.step_bytes = min(best, max(_MOST_CLAIMED // (holding or 1), _LEAST_STEP))
 
     def claim(self, count: int) -> Fetch:
         fetches = [source.claim(count) for source in self._sources]

@@ -152,7 +152,8 @@ def _mean(scratch: Scratch, fetches: list[Fetch]) -> NDArray[Any]:
         total[:] = first
         in_use = scratch.in_use
         for fetch in fetches[1:]:
-            total += scratch.cast(fetch(scratch), total.dtype)
+            total += fetch(scratch)
             scratch.in_use = in_use  # The next source reads into the same memory.
-        total /= len(fetches)
-        return scratch.own(scratch.cast(total, first.dtype))
+        mean = scratch.array(first.dtype, len(first))
+        np.divide(total, len(fetches), out=mean, casting="unsafe")
+        return mean

@@ -1,5 +1,6 @@
 """How far apart two arrays of numbers are. The results are those of arithmetic in float64."""
 
+from math import isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,10 @@ from bundle.tensor.stream import Scratch
 
 # A subtraction and a division in float32 are together off by less than this share.
 _FLOAT32_ERROR = 1e-6
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+# A difference below half of one of its two numbers is never rounded (Sterbenz's lemma). Sorting
+# those out pays when many values have moved equally far, as after an optimizer's first step.
+_EXACT_SHARE, _FEW_TIES = 0.49, 256
 # Values that have changed nearly always differ within this many, so looking there first saves
 # comparing all their bytes.
 _GLANCE = 64
@@ -60,23 +65,30 @@ def _in_float32(scratch: Scratch, x: NDArray[Any], y: NDArray[Any]) -> Distance 
     Gives None if any difference is not finite.
     """
     x, y = scratch.cast(x, np.float32), scratch.cast(y, np.float32)
-    gaps, flags = scratch.array(np.float32, len(x)), scratch.array(bool, len(x))
+    gaps = scratch.array(np.float32, len(x))
+    is_widest, flags = scratch.array(bool, len(x)), scratch.array(bool, len(x))
 
-    def near(largest: float) -> tuple[NDArray[Any], NDArray[Any]]:
-        at = np.greater_equal(gaps, largest * (1 - _FLOAT32_ERROR), out=flags).nonzero()
+    def exactly(chosen: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        at = chosen.nonzero()
         theirs = y[at].astype(np.float64)
         return np.abs(x[at] - theirs), np.abs(theirs)
 
     largest = float(np.abs(np.subtract(x, y, out=gaps), out=gaps).max())
-    if not np.isfinite(largest):
+    if not isfinite(largest):
         return None
     if not largest:
         return NONE
-    max_abs = float(near(largest)[0].max())
-    differing = int(np.count_nonzero(np.not_equal(x, y, out=flags)))
-    np.abs(np.divide(gaps, y, out=gaps), out=gaps)
+    # Rounding keeps the order, so the largest difference is among those that round to the largest.
+    ties = np.count_nonzero(np.equal(gaps, largest, out=is_widest))
+    differing = len(x) if gaps.min() else int(np.count_nonzero(np.not_equal(gaps, 0, out=flags)))
+    shares = np.abs(np.divide(gaps, y, out=gaps), out=gaps)
+    if ties > _FEW_TIES:
+        is_widest &= np.greater_equal(shares, _EXACT_SHARE, out=flags)
+    rounded = exactly(is_widest)[0]
+    max_abs = float(rounded.max(initial=largest if len(rounded) < ties else 0))
     # Two equal zeros give NaN here, which `fmax` passes over.
-    gap, scale = near(min(float(np.fmax.reduce(gaps)), float(np.finfo(np.float32).max)))
+    share = min(float(np.fmax.reduce(shares)), _FLOAT32_MAX)
+    gap, scale = exactly(np.greater_equal(shares, share * (1 - _FLOAT32_ERROR), out=flags))
     return Distance(differing, max_abs, float((gap / scale).max()))
 
 

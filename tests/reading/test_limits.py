@@ -105,6 +105,25 @@ def test_jobs_take_bounded_memory(large, source):
     assert peak_of(lambda: bundle.load(path, **options)) < 128e6 + 32e6
 
 
+def test_reads_grow_no_faster_than_the_number_of_column_slices(tmp_path, bytes_read):
+    counts, column = [], floats(4096, 2)
+    for slices in (300, 3000):
+        with bundle.create(prefix := tmp_path / str(slices), durable=False) as out:
+            for number in range(slices):
+                out.write_slice("w", column, (0, 2 * number), (4096, 2 * slices))
+        bytes_read["data"].clear()
+        bundle.convert(prefix, tmp_path / "out.safetensors", durable=False)
+        counts.append(len(bytes_read["data"]))
+    assert counts[1] <= 15 * counts[0]
+    assert same(bundle.load(tmp_path / "out.safetensors")["w"], np.tile(column, 3000))
+
+
+def test_the_size_of_reads_does_not_shrink_with_the_number_of_sources(prefix, bytes_read):
+    bundle.save(prefix, {"w": floats(1 << 19)})
+    bundle.average([prefix] * 100, prefix.with_name("mean"), durable=False)
+    assert len(bytes_read["data"]) == 2 * 100
+
+
 def test_saving_makes_no_second_copy(prefix):
     array = floats(4000, 4000)
     bundle.save(prefix, {"warm up": 1})

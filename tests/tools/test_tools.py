@@ -212,6 +212,16 @@ def test_diff_is_exact(saved, dtype, atol):
     assert found == ((gaps > atol).sum(), a.size, gaps.max(), (gaps / np.abs(b.astype("f8"))).max())
 
 
+@pytest.mark.parametrize("rest", [0, 1e-9, -1e-9])
+def test_diff_is_exact_when_many_differences_round_to_the_largest(saved, rest):
+    a, b = np.full(5000, 3, "f4"), np.full(5000, 2.5, "f4")
+    a[77], b[77] = 0.5, rest
+    found = bundle.diff(*saved({"w": a}, {"w": b})).changed["w"]
+    assert found.max_abs == np.abs(a.astype("f8") - b).max()
+    a[:], b[:] = a[77], b[77]
+    assert bundle.diff(*saved({"w": a}, {"w": b})).changed["w"].max_abs == 0.5 - float(b[0])
+
+
 def test_an_empty_key_comes_back(prefix):
     tree = {"": {"": 1, "a": 2}, "b": {"": {"c": 3}}}
     bundle.save_tree(prefix, tree)
