@@ -13,6 +13,7 @@ from harness import Job
 import bundle
 
 ONE_NAME = "layer_5000/weight_5"
+_FILLER_MIB = 600
 
 
 def _data(workload):
@@ -34,6 +35,10 @@ def scratch(folder):
         shutil.rmtree(folder / "scratch", ignore_errors=True)
         (folder / "scratch").mkdir()
         os.sync()
+        # Fresh pages are as costly to the page cache as to a process. This leaves used ones free.
+        with open(folder / "filler", "wb") as filler:
+            os.unlink(filler.name)
+            filler.writelines([bytes(1 << 20)] * _FILLER_MIB)
 
     return str(folder / "scratch" / "out"), clear
 

@@ -40,7 +40,7 @@ def _read(file, offset, into):
     return into
 
 
-def _sweeping(paths, compute, before=lambda: None):
+def _sweeping(paths, compute):
     def run():
         files = [open(path, "rb", buffering=0) for path in paths]  # noqa: SIM115
 
@@ -54,7 +54,7 @@ def _sweeping(paths, compute, before=lambda: None):
         for file in files:
             file.close()
 
-    return Job(run, before, None)
+    return Job(run, result=None)
 
 
 class _Output:
@@ -64,10 +64,19 @@ class _Output:
         (self._path, self._clear), self._size = jobs.scratch(folder), size
         self._lock, self._file = threading.Lock(), None
 
-    def begin(self):
+    def _begin(self):
         self._clear()
         self._file = open(self._path, "wb", buffering=0)  # noqa: SIM115
         os.posix_fallocate(self._file.fileno(), 0, self._size)
+
+    def job(self, run):
+        """The file is closed after each run, or the next contender could not reuse its pages."""
+
+        def run_and_close():
+            with self._file:
+                run()
+
+        return Job(run_and_close, self._begin, None)
 
     def write(self, values, offset):
         with self._lock:
@@ -100,7 +109,7 @@ def save(folder, workload):
         crc32c(copy)
         output.write(copy, offset)
 
-    return Job(lambda: _on_all_cores(data.nbytes, step), output.begin, None)
+    return output.job(lambda: _on_all_cores(data.nbytes, step))
 
 
 def convert(folder, workload, cast=None):
@@ -110,12 +119,18 @@ def convert(folder, workload, cast=None):
     def compute(offset, spare, values):
         output.write(values.astype(ml_dtypes.bfloat16) if cast else values, offset // shrink)
 
-    return _sweeping([path], compute, output.begin)
+    return output.job(_sweeping([path], compute).run)
 
 
 def diff(folder, workload):
+    """The norms, the count and both largest differences, but only as exact as float32 is."""
+
     def compute(offset, spare, a, b):
+        np.einsum("i,i->", a, a), np.einsum("i,i->", b, b)
         np.abs(np.subtract(a, b, out=a), out=a).max()
+        np.count_nonzero(a.view(np.int32))
+        with np.errstate(all="ignore"):
+            np.abs(np.divide(a, b, out=a), out=a).max()
 
     return _sweeping([_data_file(folder, w) for w in (workload, f"{workload}_later")], compute)
 
@@ -145,4 +160,4 @@ def average(folder, workload):
         crc32c(first)
         output.write(first, offset)
 
-    return _sweeping(paths, compute, output.begin)
+    return output.job(_sweeping(paths, compute).run)
