@@ -182,7 +182,7 @@ ROWS = {
 """For each contender, the ways to do a row's work. The fastest counts."""
 
 
-def measure(folder, workload="gpt2", rounds=7):
+def measure(folder, workload="gpt2", rounds=5):
     """Each row's `Timing` for each contender.
 
     Each runs alone, since in a race one's work in the background would slow the next one down.
@@ -227,7 +227,7 @@ def table(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workload", default="gpt2", choices=["gpt2", "huge", "small"])
     parser.add_argument("--folder", help="where to put the files (default: the temporary folder)")
     parser.add_argument("--publish", action="store_true", help="update docs/performance.md")

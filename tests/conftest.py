@@ -1,6 +1,7 @@
 """Fixtures for every test."""
 
 import json
+import os
 import shutil
 import uuid
 from pathlib import Path
@@ -57,7 +58,8 @@ def bytes_read(monkeypatch):
     def note(file, size):
         sizes["data" if ".data-" in file._raw.name else "index"].append(size)
 
-    monkeypatch.setattr(LocalFile, "read", lambda f, at, n: note(f, n) or read(f, at, n))
+    if hasattr(os, "pread"):  # Without it, `read` calls `read_into`.
+        monkeypatch.setattr(LocalFile, "read", lambda f, at, n: note(f, n) or read(f, at, n))
     monkeypatch.setattr(
         LocalFile, "read_into", lambda f, at, b: note(f, len(b)) or read_into(f, at, b)
     )

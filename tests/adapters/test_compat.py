@@ -83,7 +83,7 @@ def test_the_iterator_asks_timeout_fn_after_each_checkpoint_too(tmp_path, timeou
     for path in compat.checkpoints_iterator(tmp_path, timeout=timeout, timeout_fn=lambda: True):
         seen.append(path)
         bundle.save(tmp_path / "m-2", {"step": 2}, update_state=True)
-    assert seen == [f"{tmp_path}/m-1"]
+    assert seen == [str(tmp_path / "m-1")]
 
 
 def test_a_folders_state_file_comes_first_as_in_tensorflow(copy_of):

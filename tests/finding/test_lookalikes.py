@@ -41,7 +41,9 @@ def test_a_glob_over_sharded_safetensors_is_one_checkpoint(tmp_path, pattern):
     one, three = (sorted(sharded(tmp_path / f"st{n}", n).glob(pattern)) for n in (1, 3))
     bundle.average([*one, *three], tmp_path / "mean")
     assert bundle.load(tmp_path / "mean") == {"a": 2, "b": 2}
-    assert bundle.merge(one, tmp_path / "all") == [f"{tmp_path}/st1/model.safetensors.index.json"]
+    assert bundle.merge(one, tmp_path / "all") == [
+        str(tmp_path / "st1/model.safetensors.index.json")
+    ]
     assert bundle.load(tmp_path / "all") == {"a": 1, "b": 1}
 
 

@@ -28,7 +28,9 @@ def test_partitioned_tensors_index_and_copy_as_numpy_does(type, shape, data):
     array = random_array(type, shape)
     format = data.draw(st.sampled_from(["v2", "v1"] if v1.holds(type) else ["v2"]))
     options = {"verify": data.draw(st.booleans()), "mmap": data.draw(st.booleans())}
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+    # Windows cannot remove a file that an array still maps.
+    temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with temporary as folder, pytest.MonkeyPatch.context() as patch:
         # Tiny chunks, so that small tensors take the paths of huge ones.
         if data.draw(st.booleans()):
             patch.setattr(stream, "_CHUNK_BYTES", 128)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support.checkpoints import (
     FIXTURES,
+    WINDOWS,
     craft,
     data_of,
     entry,
@@ -231,8 +232,9 @@ def test_mapped_arrays_are_views_that_outlive_the_checkpoint(prefix):
     with bundle.open(prefix, mmap=True) as checkpoint:
         whole, row = checkpoint["w"].read(), checkpoint["w"][2]
         assert np.array(checkpoint["w"]).flags.writeable
-    bundle.save(prefix, {"w": -GRID})
-    assert np.shares_memory(whole, row)
+    if not WINDOWS:  # It cannot replace a mapped file, so there each view has its own mapping.
+        bundle.save(prefix, {"w": -GRID})
+        assert np.shares_memory(whole, row)
     assert not whole.flags.writeable
     assert same(whole, GRID)
 
@@ -246,7 +248,13 @@ def test_small_neighbours_share_a_read(prefix, bytes_read):
 def test_one_large_tensor_is_read_on_several_threads(prefix, monkeypatch):
     array, both, read_into = floats(2 << 20), threading.Barrier(2, timeout=20), LocalFile.read_into
     bundle.save(prefix, {"w": array})
-    monkeypatch.setattr(LocalFile, "read_into", lambda *call: (both.wait(), read_into(*call)))
+
+    def meet_and_read(file, offset, buffer):
+        if ".data-" in file._raw.name:
+            both.wait()
+        read_into(file, offset, buffer)
+
+    monkeypatch.setattr(LocalFile, "read_into", meet_and_read)
     assert same(bundle.load(prefix, threads=2)["w"], array)
 
 

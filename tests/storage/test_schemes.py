@@ -19,7 +19,7 @@ import pytest
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
-from support.checkpoints import layers, names_in, same
+from support.checkpoints import WINDOWS, layers, names_in, same
 from support.file_servers import ftp_server, sftp_server
 from support.steps import NEW, OLD
 
@@ -79,7 +79,8 @@ def test_file_servers_save_overwrite_and_load_on_threads(served, tmp_path):
     bundle.merge([path], f"{url}/merged", delete_sources=True, **options)
     assert names_in(tmp_path / "new/run") == []
     assert not bundle.diff(f"{url}/one.safetensors", f"{url}/merged", **options)
-    for missing in ("nothing", "nothing/at/all", "merged.index/x"):
+    # Asked to list a file, a server on Windows only says that it has failed.
+    for missing in ("nothing", "nothing/at/all", *([] if WINDOWS else ["merged.index/x"])):
         with pytest.raises(bundle.CheckpointNotFoundError):
             bundle.open(f"{url}/{missing}", **options)
 
@@ -211,6 +212,7 @@ def test_the_hub_tells_versions_of_one_size_apart_and_is_not_written_to(web, tmp
 
     web.intercept = hub
     settings = {"HF_ENDPOINT": web.url, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    settings["HF_HUB_ETAG_TIMEOUT"] = "10"  # The default, whatever the machine has set.
     command = [sys.executable, "-c", HUB_USER, folder, web.url]
     output = subprocess.check_output(command, env=os.environ | settings, text=True)
     assert output.split() == ["replaced", "read-only"]

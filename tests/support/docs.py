@@ -6,6 +6,7 @@ A fence may name what its example needs after the language: `frameworks` or `ten
 import contextlib
 import doctest
 import io
+import os
 import re
 import shlex
 
@@ -33,7 +34,7 @@ def run_examples(page, *needs):
             command, _, expected = example.replace("\\\n", "").partition("\n")
             with contextlib.redirect_stdout(io.StringIO()) as output:
                 run(shlex.split(command))
-            printed = output.getvalue()
+            printed = output.getvalue().replace(os.sep, "/")
             assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), (
                 printed
             )

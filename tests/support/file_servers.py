@@ -10,11 +10,14 @@ import paramiko
 
 from support.servers import serving
 
+# We need a rename that replaces a file, and on Windows this server's own does not.
+_FTP = "import os; os.rename = os.replace; from pyftpdlib.__main__ import main; main()"
+
 
 @contextmanager
 def ftp_server(folder):
     start = "-i", "127.0.0.1", "-p", "{}", "-w", "-d", str(folder), "-u", "dummy", "-P", "secret"
-    with serving("-m", "pyftpdlib", *start) as url:
+    with serving("-c", _FTP, *start) as url:
         yield url.replace("http://", "ftp://dummy:secret@")
 
 

@@ -186,7 +186,7 @@ def test_reading_changes_nothing_on_disk(copy_of):
 
 
 WRITER = """
-import sys, numpy as np, bundle
+import os, sys, time, numpy as np, bundle
 prefix, first = sys.argv[1], int(sys.argv[2])
 for version in range(first, first + 100_000):
     tensors = {name: np.full(20_000, version) for name in "abcd"}
@@ -194,6 +194,8 @@ for version in range(first, first + 100_000):
     bundle.save(prefix, tensors, max_shard_size=size, durable=version % 7 == 0)
     if version == first:
         print("saving", flush=True)
+    if os.name == "nt":  # A reader cannot hold files there, so it needs a pause to finish in.
+        time.sleep(0.1)
 """
 
 
