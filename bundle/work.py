@@ -15,6 +15,8 @@ Task = Callable[[], object]
 
 # More threads than this only compete for memory bandwidth, and each holds a buffer.
 _MOST_THREADS = 32
+# This many results may wait for their turn without holding up a thread. Each takes memory.
+_LEAD = 2
 
 
 def thread_count(threads: int | None) -> int:
@@ -33,8 +35,7 @@ def run(
     """Run tasks on up to `threads` threads, this one included. The first error stops the rest.
 
     Tasks are drawn one at a time as threads come free, so there may be any number of them.
-    `use` gets each result in the order of the tasks, on the thread that made it. A result may
-    therefore live in a buffer that this thread reuses for its next task.
+    `use` gets the results one at a time, in the order of the tasks, on any of the threads.
     """
     rest = iter(tasks)
     first = list(islice(rest, threads))
@@ -44,7 +45,7 @@ def run(
             if use:
                 use(result)
         return
-    crew = _Crew(chain(first, rest), use)
+    crew = _Crew(chain(first, rest), use, len(first) + _LEAD)
     helpers = [threading.Thread(target=crew.work, daemon=True) for _ in first[1:]]
     for helper in helpers:
         helper.start()
@@ -56,36 +57,53 @@ def run(
 
 
 class _Crew(Generic[T]):
-    """What the threads of one `run` share."""
+    """What the threads of one `run` share.
 
-    def __init__(self, tasks: Iterable[Callable[[], T]], use: Callable[[T], object] | None) -> None:
+    Waking a thread is slow, so none waits for its result's turn. It leaves the result behind, and
+    the thread that uses the one before goes on to use it too.
+    """
+
+    def __init__(
+        self, tasks: Iterable[Callable[[], T]], use: Callable[[T], object] | None, most_open: int
+    ) -> None:
         self._queue, self._use = enumerate(tasks), use
-        self._drawing, self._turn = threading.Lock(), threading.Condition()
-        self._results_used = 0
+        self._drawing, self._leaving = threading.Lock(), threading.Lock()
+        # A task takes up room from when it is drawn until its result has been used.
+        self._room, self._most_open = threading.Semaphore(most_open), most_open
+        self._waiting: dict[int, T] = {}
+        self._next_to_use = 0
         self.errors: list[BaseException] = []
 
     def work(self) -> None:
         try:
-            while not self.errors:
+            while self._room.acquire() and not self.errors:
                 with self._drawing:
                     number, task = next(self._queue, (0, None))
                 if task is None:
+                    self._room.release()
                     return
-                result = task()
                 if self._use:
-                    self._use_in_turn(self._use, number, result)
+                    self._hand_in(self._use, number, task())
+                else:
+                    task()
+                    self._room.release()
         except BaseException as error:
-            with self._turn:
-                self.errors.append(error)
-                self._turn.notify_all()
+            self.errors.append(error)
+            self._room.release(self._most_open)
 
-    def _use_in_turn(self, use: Callable[[T], object], number: int, result: T) -> None:
-        with self._turn:
-            self._turn.wait_for(lambda: self._results_used == number or self.errors)
-            if not self.errors:
-                use(result)
-            self._results_used += 1
-            self._turn.notify_all()
+    def _hand_in(self, use: Callable[[T], object], number: int, result: T) -> None:
+        with self._leaving:
+            if number != self._next_to_use:
+                self._waiting[number] = result
+                return
+        while not self.errors:
+            use(result)
+            self._room.release()
+            with self._leaving:
+                self._next_to_use += 1
+                if self._next_to_use not in self._waiting:
+                    return
+                result = self._waiting.pop(self._next_to_use)
 
 
 class Meter:
