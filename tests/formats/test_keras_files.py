@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import h5py
@@ -63,6 +65,16 @@ def test_datasets_that_are_not_one_run_of_bytes(tmp_path):
     plain = {"flag": [True], "none": np.zeros((0, 2)), "text": text, "layers/dense/x": 7}
     assert same(bundle.load(tmp_path / "m.h5"), {"chunked": big, "swapped": big, **plain})
     assert same(bundle.open(tmp_path / "m.h5")["chunked"][5::100, 3], big[5::100, 3])
+
+
+def test_a_file_that_is_still_open_at_exit_does_not_crash_the_process(tmp_path):
+    with h5py.File(path := tmp_path / "m.h5", "w") as file:
+        file.create_dataset("w", data=[1.0, 2.0], compression="gzip")
+    script = """import sys, threading, time, bundle
+checkpoint = bundle.open(sys.argv[1])
+print(checkpoint["w"][...])
+threading.Thread(target=lambda held=checkpoint: time.sleep(100), daemon=True).start()"""
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "[1. 2.]\n"
 
 
 def test_other_files_are_never_followed(tmp_path):

@@ -7,6 +7,7 @@ through h5py. Links and storage that lead to other files are never followed.
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
@@ -71,6 +72,14 @@ class Datasets:
 
         return h5py.File(self._source, "r")
 
+    def _kept_open(self) -> Any:
+        if not self._file:
+            self._file = file = self._open()
+            # HDF5 closes what is left after Python has shut down. With one of our file objects
+            # that crashes the process, so the file is closed at exit at the latest.
+            weakref.finalize(self, file.close)
+        return self._file
+
     def _visit(self, path: str | bytes, item: Any) -> None:
         import h5py
 
@@ -128,8 +137,7 @@ class Datasets:
             return
         for box in boxes.cut(boxes.whole(entry.shape), step):
             with self._using_h5py():
-                self._file = self._file or self._open()
-                values = np.asarray(self._file[self._paths[entry.name]][boxes.as_index(box)])
+                values = np.asarray(self._kept_open()[self._paths[entry.name]][boxes.as_index(box)])
             if values.dtype.kind == "V":
                 values = values.view(entry.type.dtype)
             yield from Stream.of_array(entry.type, values).chunks()
