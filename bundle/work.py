@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from typing import Generic, TypeVar
@@ -38,15 +39,18 @@ def run(
     `use` gets the results one at a time, in the order of the tasks, on any of the threads.
     """
     rest = iter(tasks)
-    first = list(islice(rest, threads))
-    if len(first) <= 1:
-        for task in chain(first, rest):
+    first = deque(islice(rest, threads))
+    threads = len(first)
+    # A task may hold values, so the first ones are let go of as they are drawn.
+    tasks = chain((first.popleft() for _ in range(threads)), rest)
+    if threads <= 1:
+        for task in tasks:
             result = task()
             if use:
                 use(result)
         return
-    crew = _Crew(chain(first, rest), use, len(first) + _LEAD)
-    helpers = [threading.Thread(target=crew.work, daemon=True) for _ in first[1:]]
+    crew = _Crew(tasks, use, threads + _LEAD)
+    helpers = [threading.Thread(target=crew.work, daemon=True) for _ in range(threads - 1)]
     for helper in helpers:
         helper.start()
     crew.work()

@@ -127,4 +127,5 @@ def test_the_size_of_reads_does_not_shrink_with_the_number_of_sources(prefix, by
 def test_saving_makes_no_second_copy(prefix):
     array = floats(4000, 4000)
     bundle.save(prefix, {"warm up": 1})
-    assert peak_of(lambda: bundle.save(prefix, {"w": array, "t": array.T}, durable=False)) < 10e6
+    tensors = {"w": array, "t": array.T}
+    assert peak_of(lambda: bundle.save(prefix, tensors, durable=False, threads=2)) < 10e6
