@@ -144,18 +144,18 @@ class Tensor(Shown, StoredTensor):
         out: Any = None,
         mode: Literal["raise", "wrap", "clip"] = "raise",
     ) -> Any:
-        """What `np.take` calls. Along the first axis, it reads only the rows that are asked for."""
+        """What `np.take` calls. Along the first axis or none, it reads only the rows it needs."""
         import numpy as np
 
-        is_first_axis = self.ndim == 1 if axis is None else axis in (0, -self.ndim)
-        if not (is_first_axis and self.ndim and self.size):
+        if not (axis in (None, 0, -self.ndim) and self.ndim and self.size):
             return self.read().take(indices, axis, out, mode)
         ids = np.asarray(indices, np.intp if isinstance(indices, list | tuple) else None)
         ids = ids.astype(np.intp, casting="same_kind")
+        per_row = self.size // len(self) if axis is None else 1
         if mode != "raise":
-            ids = np.ravel_multi_index((ids,), self.shape[:1], mode)
-        rows, order = np.unique(ids, return_inverse=True)
-        return self[rows].take(order.reshape(ids.shape), 0, out)
+            ids = np.ravel_multi_index((ids,), (len(self) * per_row,), mode)
+        rows, order = np.unique(ids // per_row, return_inverse=True)
+        return self[rows].take(order.reshape(ids.shape) * per_row + ids % per_row, axis, out)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.read()

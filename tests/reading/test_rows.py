@@ -27,6 +27,13 @@ def test_neighbours_share_a_read_and_nothing_else_is_read(table, bytes_read, rea
     assert sorted(bytes_read["data"]) == [128, 128, 128, 256]
 
 
+def test_take_without_an_axis_reads_only_the_rows_that_it_needs(table, bytes_read):
+    table.read()
+    bytes_read["data"].clear()
+    assert same(np.take(table, [-1, 2, 1]), np.take(TABLE, [-1, 2, 1]))
+    assert bytes_read["data"] == [128, 128]
+
+
 @pytest.mark.parametrize("mode", ["raise", "wrap", "clip"])
 @pytest.mark.parametrize("axis", [0, -2, 1, None])
 @pytest.mark.parametrize("ids", [3, [], [[1, -2], [1, 0]], [True, False], [6_000_000]])
