@@ -126,13 +126,16 @@ def _table(items: list[Item], long: bool) -> Iterator[list[str]]:
 
 
 def _tree(lines: Iterable[Line[Item]], indent: int = 0) -> Iterator[list[str]]:
-    for level, label, repeats, group in lines:
+    for level, label, repeats, group, is_example in lines:
         name, item = "  " * (indent + level) + label, group.leaf
         size = f"{repeats:,} x " * (repeats > 1) + size_text(group.nbytes)
+        variable = (item.variable_name or "") if item else scope_of(group)
+        if variable and is_example:
+            variable = f"e.g. {variable}"
         if item:
-            yield [name, *item.cells[:2], size, item.variable_name or ""]
+            yield [name, *item.cells[:2], size, variable]
         else:
-            yield [f"{name}/", "", counted(group.tensors, "tensor"), size, scope_of(group)]
+            yield [f"{name}/", "", counted(group.tensors, "tensor"), size, variable]
 
 
 @click.command()

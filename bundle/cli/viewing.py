@@ -38,7 +38,7 @@ def history(
 
     GLOBS choose the tensors by name.
     """
-    from bundle.tools.history import history, rows_of
+    from bundle.tools.history import history, rows_of, without_events
 
     globs += include
     with progress_bar(path, of_bytes=False) as progress:
@@ -46,17 +46,20 @@ def history(
     for problem in found.skipped:
         complain(f"skipped: {problem}")
     if globs and found.steps and not found.norms:
-        raise ValueError(f"no floating-point tensor in {urls.scrubbed(path)} matches {some(globs)}")
+        reason = f"no floating-point tensor in {urls.scrubbed(path)} matches {some(globs)}"
+        hint = "" if options["weights"] else ". With --weights, their readable names match too"
+        raise ValueError(reason + hint)
     if as_json:
         events = [event._asdict() for event in found.events]
         say_json({**asdict(found), "events": events, "first": events[0] if events else None})
     elif found.steps:
         say_table([["NAME", "FIRST", "NORM", "LAST"], *rows_of(found)], right=[1, 3])
         say("", f"{counted(len(found.steps), 'step')}, from {found.steps[0]} to {found.steps[-1]}")
-        say(*([*map(str, found.events[:_MOST_EVENTS])] or ["nothing jumps or stops being finite"]))
+        say(*([*map(str, found.events[:_MOST_EVENTS])] or [without_events(found)]))
         if later := found.events[_MOST_EVENTS:]:
             say(f"and {len(later):,} more, which --json lists")
-    return int(any(problem.kind != "no-step" for problem in found.skipped) or not found.steps)
+    is_damaged = any(p.kind not in ("no-step", "other-series") for p in found.skipped)
+    return int(is_damaged or not found.steps)
 
 
 @click.command()

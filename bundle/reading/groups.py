@@ -36,16 +36,18 @@ class Group(Generic[T]):
             alike[child.form if fold else place].append(place)
         for places in alike.values():
             first = self.children[places[0]]
-            yield Line(0, self._label(places), len(places), first)
-            if depth != 1:
-                inner = first.lines(depth and depth - 1, fold)
-                yield from (line._replace(level=line.level + 1) for line in inner)
+            is_example = len(places) > 1
+            yield Line(0, self._label(places), len(places), first, is_example)
+            for line in first.lines(depth and depth - 1, fold) if depth != 1 else ():
+                yield line._replace(level=line.level + 1, is_example=is_example or line.is_example)
 
     def _label(self, places: list[int]) -> str:
         names = [self.children[place].name for place in places]
         if len(places) > 2 and places[-1] - places[0] == len(places) - 1:
             return f"{names[0]} .. {names[-1]}"
-        return ", ".join(names if len(names) <= 3 else [*names[:2], "..", names[-1]])
+        if len(names) > 4:
+            names[2:-1] = [f"({len(names) - 3:,} more)"]
+        return ", ".join(names)
 
 
 class Line(NamedTuple, Generic[T]):
@@ -55,6 +57,8 @@ class Line(NamedTuple, Generic[T]):
     label: str
     repeats: int
     group: Group[T]
+    is_example: bool
+    """Whether it stands for others too, by itself or because a group around it does."""
 
 
 def grouped(leaves: Iterable[tuple[Sequence[str], Record, T]], separator: str = "/") -> Group[T]:

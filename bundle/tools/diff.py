@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from math import inf, isnan, prod
+from math import inf, isnan, log1p, prod
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -84,7 +84,12 @@ def changed_in_order(found: Diff, order: str) -> list[str]:
 
     def size(name: str) -> float:
         change = found.norm_changes.get(name) if order == "norm" else found.changed[name].max_abs
-        return -1 if change is None else inf if isnan(change) else abs(change)
+        if change is None:
+            return -1
+        if isnan(change) or change == -1:
+            return inf
+        # A norm that is halved has changed as much as one that is doubled.
+        return abs(log1p(change)) if order == "norm" else change
 
     names = sorted(found.changed, key=natural)
     return names if order == "name" else sorted(names, key=size, reverse=True)

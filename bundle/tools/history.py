@@ -1,20 +1,23 @@
 """How each tensor's norm goes through a training run, and where the run went wrong."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf, isfinite, isnan, log, prod
 from typing import Literal, NamedTuple
 
-from bundle.errors import BundleError
+from bundle.errors import BundleError, CheckpointNotFoundError, some
 from bundle.finding.not_found import without_index
 from bundle.finding.search import locate
 from bundle.formats import filenames
+from bundle.formats.damage import Damage
 from bundle.globs import Globs
 from bundle.reading.display import Shown, bars, counted, number_text
 from bundle.reading.opening import Opener
 from bundle.reading.view import Choice, View
+from bundle.storage.base import Folder
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.tensor.sweep import Sweeper
 from bundle.tools import jumps
@@ -26,8 +29,12 @@ from bundle.work import Meter, Progress
 _LONGEST_SPARKLINE = 60
 # A training loop's own names for an optimizer's moments, which follow the gradients up and down.
 _MOMENTS = re.compile(
-    r"(?:^|[/.])(?:opt|opt_state|optim\w*|adam\w*|mu|nu|exp_avg\w*|momentum\w*)(?:[/.]|$)|^[mv]/"
+    r"(?:^|[/.])(?:opt_state|optim|optimi[sz]er\w*|adam[w_0-9]*|exp_avg\w*|momentum\w*)(?:[/.]|$)"
+    r"|^opt/"
 )
+# Layers have these names too, so they count as moments only where both of a pair are there.
+_PAIRS = {"m": "v", "v": "m", "mu": "nu", "nu": "mu"}
+_ONE_OF_A_PAIR = re.compile(r"(?<![^/.])(?:m|v|mu|nu)(?![^/.])")
 
 
 class Event(NamedTuple):
@@ -38,11 +45,15 @@ class Event(NamedTuple):
     kind: Literal["jump", "non-finite"]
     before: float | None
     after: float
+    after_step: int
+    """The step at which the norm is `after`. A jump may take several checkpoints to get there."""
 
     def __str__(self) -> str:
         what = "jumps" if self.kind == "jump" else "stops being finite"
         change = f"from {number_text(self.before)} " * (self.before is not None)
-        return f"step {self.step}: {self.tensor} {what} (norm {change}to {number_text(self.after)})"
+        change += f"to {number_text(self.after)}"
+        change += f" by step {self.after_step}" * (self.after_step != self.step)
+        return f"step {self.step}: {self.tensor} {what} (norm {change})"
 
 
 @dataclass(repr=False)
@@ -56,7 +67,7 @@ class History(Shown):
     events: list[Event] = field(default_factory=list)
     """In the order of their steps. Within a step, the largest jump comes first."""
     skipped: list[Problem] = field(default_factory=list)
-    """Why checkpoints were left out: they are damaged, or their kind is `no-step`."""
+    """Why checkpoints were left out: damage, or the kinds `no-step` and `other-series`."""
 
     @property
     def first(self) -> Event | None:
@@ -66,10 +77,19 @@ class History(Shown):
     def _headline(self) -> str:
         skipped = f", {len(self.skipped):,} skipped" if self.skipped else ""
         content = f"{counted(len(self.norms), 'tensor')} in {counted(len(self.steps), 'step')}"
-        return f"of {content}{skipped}: {self.first or 'nothing jumps or stops being finite'}"
+        return f"of {content}{skipped}: {self.first or without_events(self)}"
 
     def _table(self) -> tuple[Sequence[str], Iterable[Sequence[str]]]:
         return ("Name", "First", "Norm", "Last"), rows_of(self)
+
+
+def without_events(found: History) -> str:
+    """What can be said of a run in which nothing was found."""
+    if not found.steps:
+        return "no step could be read"
+    infinite = [name for name, norms in found.norms.items() if inf in norms]
+    but = f"; infinite from the start: {some(infinite)}" if infinite else ""
+    return f"nothing jumps or stops being finite{but}"
 
 
 def rows_of(found: History) -> Iterator[list[str]]:
@@ -97,6 +117,15 @@ def _sparkline(norms: list[float | None]) -> str:
     return "".join(bar(norms[start : start + width]) for start in range(0, len(norms), width))
 
 
+class Run(NamedTuple):
+    """The checkpoints to follow, in step order, and why others in their folder are left out."""
+
+    checkpoints: list[Found]
+    left_out: Sequence[Problem] = ()
+    is_named: bool = False
+    """Whether the path itself means its one checkpoint."""
+
+
 class _Measure(NamedTuple):
     norm: float
     size: int
@@ -118,16 +147,18 @@ def history(
     """Follow the norm of each floating-point tensor through a folder's checkpoints.
 
     Weights are watched for jumps, and all tensors for NaN and infinity. A damaged checkpoint is
-    listed in `skipped`. `progress` counts checkpoints.
+    listed in `skipped`. Of several series in a folder the longest is followed, unless `run` ends
+    with the start of another's names. `progress` counts checkpoints.
     """
     choice = Choice(include, exclude, strip_optimizer, constants, weights)
     opener = Opener(storage_options, choice, threads=threads)
-    return follow(checkpoints_of(run, storage_options), opener, progress)
+    return follow(run_at(run, storage_options), opener, progress)
 
 
-def follow(checkpoints: Sequence[Found], opener: Opener, progress: Progress | None) -> History:
-    """The history of checkpoints that are in step order."""
-    result, sweeper = History(), Sweeper(opener.threads)
+def follow(run: Run, opener: Opener, progress: Progress | None) -> History:
+    """The history of a run."""
+    checkpoints = run.checkpoints
+    result, sweeper = History(skipped=list(run.left_out)), Sweeper(opener.threads)
     meter, reported = Meter(progress, lambda: len(checkpoints)), set[tuple[str, str]]()
     for location, is_whole in checkpoints:
         step = filenames.step_of(location.stem)
@@ -148,26 +179,66 @@ def follow(checkpoints: Sequence[Found], opener: Opener, progress: Progress | No
     return result
 
 
-def checkpoints_of(run: PathLike, options: StorageOptions) -> list[Found]:
-    """The checkpoints in a run's folder, in step order; or else the one that the path means."""
-    folder, name = resolve(run, options)
-    found = []
+def run_at(path: PathLike, options: StorageOptions) -> Run:
+    """The run in a folder, the checkpoint that a path means, or those whose names start like it."""
+    folder, name = resolve(path, options)
     if not name or folder.kind(name) == "folder":
         found = in_folder(folder.child(name) if name else folder)
-        found = [item for item in found if item.location.is_tensorflow] or found
-    return found if len(found) > 1 else [Found(locate(run, options))]
+        if len(found) > 1:
+            return _longest_series(found)
+    try:
+        return Run([Found(locate(path, options))], is_named=True)
+    except CheckpointNotFoundError:
+        if not name or not (found := _series_that_start_with(folder, name)):
+            raise
+    return _longest_series(found)
+
+
+def _series_that_start_with(folder: Folder, start: str) -> list[Found]:
+    return [f for f in in_folder(folder) if filenames.series_of(f.location.stem).startswith(start)]
+
+
+def _longest_series(found: list[Found]) -> Run:
+    """Series such as `generator-N` and `critic-N` may use one name for different tensors."""
+    stepless, series = [], defaultdict(list)
+    for item in found:
+        if filenames.step_of(stem := item.location.stem) is None:
+            stepless.append(item)
+        else:
+            series[filenames.series_of(stem)].append(item)
+    ranked = sorted(series.values(), key=lambda s: (len(s), s[0].location.is_tensorflow))
+    followed, left_out = ranked.pop() if ranked else [], []
+    for other in ranked:
+        stems = some([item.location.stem for item in other])
+        reason = f"{stems} cannot be followed together with {followed[0].location.stem!r}"
+        remedy = "To follow another series, end the path with the start of its names."
+        error = BundleError(reason, kind="other-series", remedy=remedy)
+        left_out.append(Problem._of(error.at(other[0].location.folder.path)))
+    return Run(stepless + followed, left_out)
 
 
 def _measure(sweeper: Sweeper, view: View) -> dict[str, _Measure]:
     view.reader.hold()
-    records = (record for record in view.scan() if record.type.kind in ("float", "complex"))
-    measures = {}
-    for record, stream in view.reader.streams(records):
+    records = {record.name: record for record in view.scan()}
+    floats = {key: r for key, r in records.items() if r.type.kind in ("float", "complex")}
+    # The other tensors have no norm, but a step is damaged if any of them is.
+    view.reader.check((r for key, r in records.items() if key not in floats), damage := Damage())
+    view.reader.raise_for(damage)
+    measures, keys = {}, set(view.model.keys)
+    for record, stream in view.reader.streams(floats.values()):
         norms: list[float] = []
         sweeper.sweep([stream], partial(norm, record.type), norms.append, Meter())
-        is_weight = view.model.kind_of(record) == "weight" and not _MOMENTS.search(record.name)
+        is_weight = view.model.kind_of(record) == "weight" and not _is_moment(record.name, keys)
         measures[view.name_of(record.name)] = _Measure(joined(norms), prod(record.shape), is_weight)
     return measures
+
+
+def _is_moment(key: str, keys: Container[str]) -> bool:
+    twins = (
+        key[: part.start()] + _PAIRS[part[0]] + key[part.end() :]
+        for part in _ONE_OF_A_PAIR.finditer(key)
+    )
+    return bool(_MOMENTS.search(key)) or any(twin in keys for twin in twins)
 
 
 def _add(
@@ -185,9 +256,9 @@ def _add(
         before = earlier[-1][1] if earlier else None
         # Infinity from the start is meant, as in a mask or a best loss so far.
         if isnan(value) or (earlier and not isfinite(value)):
-            events.append(Event(step, name, "non-finite", before, value))
+            events.append(Event(step, name, "non-finite", before, value, step))
         elif is_weight and (jump := jumps.ending_at([*earlier, (step, value)], size)):
-            events.append(Event(jump.step, name, "jump", jump.before, value))
+            events.append(Event(jump.step, name, "jump", jump.before, value, step))
     for event in sorted(events, key=_severity, reverse=True):
         if (event.tensor, event.kind) not in reported:
             reported.add((event.tensor, event.kind))

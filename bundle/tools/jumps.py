@@ -6,7 +6,7 @@ up. So a jump must be large, sudden, and more than the tensor's age accounts for
 
 from collections.abc import Sequence
 from itertools import pairwise
-from math import sqrt
+from math import log, sqrt
 from statistics import median
 from typing import NamedTuple
 
@@ -22,8 +22,8 @@ _FEW_VALUES, _NOISE_OF_FEW = 16, 0.1
 _LATE = 1.25
 # How many of the latest changes show what is usual.
 _RECENT = 20
-# A jump may take this many checkpoints, if the norm grows by this factor in each.
-_MOST_STAGES, _STAGE = 8, 1.15
+# A rise over several checkpoints counts as one while its pace is at least this share of the latest.
+_LEAST_PACE = 0.5
 
 Point = tuple[int, float]
 """A step, and a finite norm."""
@@ -41,13 +41,26 @@ def ending_at(points: Sequence[Point], size: int) -> Jump | None:
     *earlier, point = points
     if _is_jump(earlier, point, size):
         return Jump(point[0], earlier[-1][1])
-    # Frequent checkpoints spread an explosion over several. Its earliest start counts.
-    for start in range(max(len(earlier) - _MOST_STAGES, 0) + 1, len(earlier)):
-        calm, stages = earlier[:start], points[start - 1 :]
-        is_rising = all(after > _STAGE * before for (_, before), (_, after) in pairwise(stages))
-        if is_rising and _is_jump(calm, point, size):
-            return Jump(stages[1][0], stages[0][1])
+    # Frequent checkpoints spread an explosion over any number of them.
+    start = _start_of_rise(points)
+    if start < len(earlier) and _is_jump(earlier[:start], point, size):
+        return Jump(points[start][0], points[start - 1][1])
     return None
+
+
+def _start_of_rise(points: Sequence[Point]) -> int:
+    """The place of the first point of the steep rise that the points end with."""
+    start, least = len(points), 0.0
+    while start > 1:
+        (last_step, last), (step, norm) = points[start - 2 : start]
+        if not (0 < last < norm and 0 < last_step < step):
+            break
+        pace = (log(norm) - log(last)) / (step - last_step)
+        # Healthy growth is at most as fast as that of the square of the step.
+        if pace <= max(least, 2 * log(step / last_step) / (step - last_step)):
+            break
+        start, least = start - 1, least or _LEAST_PACE * pace
+    return start
 
 
 def _is_jump(earlier: Sequence[Point], point: Point, size: int) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bundle.dtypes import DataType
 from bundle.globs import Globs
-from bundle.reading.display import Shown, histogram_text, number_text
+from bundle.reading.display import Shown, counted, histogram_text, html_table, number_text
 from bundle.reading.opening import Opener
 from bundle.reading.view import Choice
 from bundle.storage.paths import PathLike, StorageOptions
@@ -53,6 +53,19 @@ class Stats(Shown):
         return ("Min", "Histogram", "Max"), [row] if self.histogram else []
 
 
+class _StatsByName(dict[str, Stats]):
+    """An ordinary dict, which a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        def row(name: str, s: Stats) -> list[str]:
+            numbers = map(number_text, (s.min, s.max, s.mean, s.std))
+            return [name, *numbers, f"{s.nan:,}", f"{s.inf:,}", histogram_text(s.histogram)]
+
+        head = "Name", "Min", "Max", "Mean", "Std", "NaN", "Infinite", "Histogram"
+        title = f"Stats of {counted(len(self), 'tensor')}"
+        return html_table(title, head, map(row, self, self.values()))
+
+
 def stats(
     path: PathLike,
     *,
@@ -72,10 +85,10 @@ def stats(
         records = [record for record in view.scan() if record.type.width]
         meter = Meter(progress, lambda: 2 * sum(record.nbytes for record in records))
         sweeper = Sweeper(threads)
-        result = {
-            view.name_of(record.name): summarise(stream, sweeper, meter)
+        result = _StatsByName(
+            (view.name_of(record.name), summarise(stream, sweeper, meter))
             for record, stream in view.reader.streams(records)
-        }
+        )
         meter.finish()
     return result
 

@@ -54,7 +54,8 @@ def test_fold_and_depth(deep, cli):
 def test_layers_that_alternate_fold_without_a_false_range(prefix, cli):
     bundle.save(prefix, {f"layer_{n}/w": floats(1 + n % 2) for n in range(10)})
     assert (
-        words(cli("ls", prefix, "--fold"))[0] == "layer_0, layer_2, .., layer_8/ 1 tensor 5 x 4 B"
+        words(cli("ls", prefix, "--fold"))[0]
+        == "layer_0, layer_2, (2 more), layer_8/ 1 tensor 5 x 4 B"
     )
 
 
@@ -131,6 +132,18 @@ def test_results_have_short_forms(tmp_path):
         assert text in repr(result)
         assert len(repr(result)) < 300
         assert 1 < len(ElementTree.fromstring(result._repr_html_()).findall(".//tr")) < 60
+    assert len(ElementTree.fromstring(bundle.stats(other)._repr_html_()).findall(".//tr")) == 51
+
+
+def test_a_folded_line_gives_its_variable_as_an_example(cli):
+    lines = cli("ls", MODELS / "saved_model", "--fold").splitlines()
+    assert any(" x " in line and "e.g. " in line for line in lines)
+    assert "e.g. " not in cli("ls", MODELS / "saved_model", "--tree")
+
+
+def test_a_report_says_when_its_globs_choose_nothing(tmp_path, cli):
+    page = tmp_path / "r.html"
+    cli("report", FIXTURES / "sliced", "-o", page, "--include", "nope", errors="No tensor matches")
 
 
 @pytest.mark.parametrize("path", [*FIXTURES.glob("*/"), MODELS / "frozen.pb", MODELS / "keras2.h5"])

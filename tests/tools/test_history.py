@@ -97,15 +97,62 @@ def test_diff_can_put_an_exploding_layer_first(tmp_path, cli):
     lines = cli("diff", a, b, "--sort", "norm", status=1).splitlines()
     assert [line.split()[1] for line in lines] == ["wild", "calm", "text"]
     assert lines[0].endswith("norm +300%")
+    bundle.save(b, {"calm": w / 1000, "wild": w * 4, "text": "a"})
+    assert cli("diff", a, b, "--sort", "norm", status=1).split()[1] == "calm"
 
 
-@pytest.mark.parametrize("every", [20, 50])
+@pytest.mark.parametrize("every", [1, 5, 10, 20, 50])
 def test_an_explosion_that_is_spread_over_several_checkpoints(tmp_path, every):
     def grow(step, state):
         return {"out/kernel": state["out/kernel"] * np.float32(4 ** (max(step - 1200, 0) / 100))}
 
-    found = bundle.history(train(tmp_path, range(0, 1501, every), harm=grow))
+    found = bundle.history(train(tmp_path, range(1100, 1351, every), harm=grow))
     assert [event[:3] for event in found.events] == [(1200 + every, "out/kernel", "jump")]
+    event = found.first
+    assert event.after == found.norms["out/kernel"][found.steps.index(event.after_step)]
+    assert str(event).endswith(f" by step {event.after_step})")
+
+
+def test_slow_growth_before_an_explosion_is_not_its_start(tmp_path):
+    for step, size in enumerate([1, 1, 1, 1.01, 2, 4], 10_000):
+        bundle.save(tmp_path / f"ckpt-{step}", {"w": np.full(99, float(size))})
+    assert bundle.history(tmp_path).first.step == 10_004
+
+
+def test_layers_whose_names_are_like_those_of_moments(tmp_path):
+    layers = ["opt.decoder.weight", "optimal_head/w", "v/kernel", "vae/mu/kernel"]
+    for step, size in enumerate([1, 1, 1, 1, 50], 20):
+        names = [*layers, "0/mu/w", "0/nu/w", "m/w", "v/w"]
+        bundle.save(tmp_path / f"ckpt-{step}", dict.fromkeys(names, floats(99) * size))
+    assert sorted(event.tensor for event in bundle.history(tmp_path).events) == layers
+
+
+def test_series_are_kept_apart(tmp_path, cli):
+    for step in range(1000, 1500, 100):
+        bundle.save(tmp_path / f"maker-{step}", {"w": np.ones(100)})
+        bundle.save(tmp_path / f"critic-{step}", {"w": np.full(100, 10.0)})
+    bundle.save(tmp_path / "maker-1500", {"w": np.ones(100)})
+    bundle.save(tmp_path / "maker-1600.npz", {"w": np.nan}, format="npz")
+    found = bundle.history(tmp_path)
+    assert (found.norms, found.events) == ({"w": [10] * 6}, [])
+    assert [problem.kind for problem in found.skipped] == ["other-series"] * 2
+    cli("history", tmp_path, errors="'maker-1600.npz'")
+    assert bundle.history(tmp_path / "critic").norms == {"w": [100] * 5}
+    printed = cli("report", tmp_path / "critic", "-o", tmp_path / "r.html")
+    assert printed.endswith("critic-1400 is intact\n")
+    with pytest.raises(bundle.CheckpointNotFoundError):
+        bundle.history(tmp_path / "other")
+
+
+def test_no_all_clear_where_nothing_is_known(tmp_path, cli):
+    for step in 1, 2:
+        bundle.save(tmp_path / f"ckpt-{step}", {"w": np.inf, "step": step})
+    assert "infinite from the start: 'w'" in cli("history", tmp_path)
+    for step in 1, 2:
+        flip_tensor(tmp_path / f"ckpt-{step}", "step")
+    assert "2 skipped: no step could be read" in repr(bundle.history(tmp_path))
+    cli("report", tmp_path, "-o", page := tmp_path / "r.html", status=1, errors="skipped")
+    assert "no step could be read" in page.read_text("utf-8")
 
 
 @pytest.mark.parametrize("holder", ["opt_state", "adam", "optimizer"])

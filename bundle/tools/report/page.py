@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import isfinite, log, prod
 from typing import Any
 
-from bundle.errors import DAMAGE, CheckpointNotFoundError, require
+from bundle.errors import DAMAGE, CheckpointNotFoundError, require, some
 from bundle.formats.base import ignore
 from bundle.reading import display
 from bundle.reading.opening import Opener
@@ -13,7 +13,7 @@ from bundle.reading.view import Choice, View
 from bundle.storage.paths import PathLike, StorageOptions, resolve
 from bundle.storage.staging import Staging
 from bundle.tensor.sweep import Sweeper
-from bundle.tools.history import History, checkpoints_of, follow
+from bundle.tools.history import History, follow, run_at, without_events
 from bundle.tools.report import pictures
 from bundle.tools.stats import Stats, summarise
 from bundle.tools.verify import Report, verify
@@ -77,18 +77,18 @@ def _gather(path: PathLike, opener: Opener, progress: Progress | None) -> Conten
         return verify(source, threads=opener.threads, progress=progress, storage_options=options)
 
     try:
-        checkpoints = checkpoints_of(path, opener.storage_options)
+        run = run_at(path, opener.storage_options)
     except (*DAMAGE, CheckpointNotFoundError):
         return Content(check(path))  # It says what is damaged, or raises if nothing is there.
-    last, is_run = checkpoints[-1], len(checkpoints) > 1
-    content = Content(check(last.location.prefix if is_run else path))
+    last, is_run = run.checkpoints[-1], len(run.checkpoints) + len(run.left_out) > 1
+    content = Content(check(path if run.is_named else last.location.prefix))
     try:
         if last.is_whole:
             opener.run(last.location, lambda v: _describe(v, content, opener.threads, progress))
     except DAMAGE as error:
         content.notes.append(f"The tensors could not all be described. {error}")
     if is_run:
-        content.history = follow(checkpoints, opener, progress)
+        content.history = follow(run, opener, progress)
     return content
 
 
@@ -96,6 +96,8 @@ def _describe(view: View, content: Content, threads: int | None, progress: Progr
     summary = content.summary = Summary.of(view, ignore)
     _ = summary.graphs, summary.layers  # They can be read only while the checkpoint is open.
     content.notes, content.stats, damaged = list(summary.notes), {}, content.damaged
+    if view.choice.include and not summary.items:
+        content.notes.append(f"No tensor matches {some(list(view.choice.include))}.")
     records = [i.record for i in summary.items if i.record.type.width]
     records = [record for record in records if record.name not in damaged]
     meter, sweeper = Meter(progress, lambda: 2 * sum(r.nbytes for r in records)), Sweeper(threads)
@@ -153,6 +155,7 @@ def _render(content: Content) -> str:
         tiles=pictures.treemap(summary.tree) if summary else [],
         charted=_charted(history, summary.items if summary else []) if history else [],
         text=display,
+        without_events=without_events,
         pictures=pictures,
         prod=prod,
     )
