@@ -77,6 +77,22 @@ threading.Thread(target=lambda held=checkpoint: time.sleep(100), daemon=True).st
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "[1. 2.]\n"
 
 
+def test_a_read_that_fails_while_hdf5_opens_does_not_crash_the_process_at_exit():
+    script = """import sys, bundle
+from bundle.formats.keras import datasets
+
+def fail(offset, size):
+    raise ConnectionError
+
+datasets.read_ahead = lambda *_: fail
+try:
+    bundle.open(sys.argv[1])
+except ConnectionError:
+    print("failed")"""
+    command = [sys.executable, "-c", script, MODELS / "keras2.h5"]
+    assert subprocess.check_output(command, text=True) == "failed\n"
+
+
 def test_other_files_are_never_followed(tmp_path):
     (tmp_path / "secret").write_bytes(bytes(8))
     with h5py.File(tmp_path / "m.h5", "w") as file:

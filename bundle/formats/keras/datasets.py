@@ -2,11 +2,14 @@
 
 Keras stores each in one run of bytes, which our own reader then fetches, and only the others go
 through h5py. Links and storage that lead to other files are never followed.
+
+HDF5 crashes the process if it still holds one of our file objects after Python has shut down.
 """
 
 from __future__ import annotations
 
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,14 +73,17 @@ class Datasets:
     def _open(self) -> Any:
         import h5py
 
-        return h5py.File(self._source, "r")
+        try:
+            return h5py.File(self._source, "r")
+        except BaseException as error:
+            # h5py's frames hold our file object inside HDF5, for as long as the error lives.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
     def _kept_open(self) -> Any:
         if not self._file:
             self._file = file = self._open()
-            # HDF5 closes what is left after Python has shut down. With one of our file objects
-            # that crashes the process, so the file is closed at exit at the latest.
-            weakref.finalize(self, file.close)
+            weakref.finalize(self, file.close)  # This runs at exit too.
         return self._file
 
     def _visit(self, path: str | bytes, item: Any) -> None:
