@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from bundle.dtypes import DataType
 from bundle.tensor.stream import Scratch
-from bundle.tools.stats import real_values
 
 # Summing this many squares in float32, and those sums in float64, keeps about seven digits.
 _BLOCK = 1024
@@ -24,10 +23,10 @@ def norm(type: DataType, scratch: Scratch, values: NDArray[Any]) -> float:
         values = real_values(type, scratch, values)
         if values.dtype != np.float32:
             values = scratch.cast(values, np.float64)
-        if _LEAST_SUM < (total := _sum_of_squares(values)) < inf:
+        if _LEAST_SUM < (total := sum_of_squares(values)) < inf:
             result = sqrt(total)
         elif 0 < (result := float(np.abs(values).max())) < inf:
-            result *= sqrt(_sum_of_squares(values.astype(np.float64) / result))
+            result *= sqrt(sum_of_squares(values.astype(np.float64) / result))
     scratch.in_use = in_use
     return result
 
@@ -37,7 +36,18 @@ def joined(norms: Sequence[float]) -> float:
     return nan if any(map(isnan, norms)) else hypot(*norms)
 
 
-def _sum_of_squares(values: NDArray[Any]) -> float:
+def real_values(type: DataType, scratch: Scratch, values: NDArray[Any]) -> NDArray[Any]:
+    """Values in the narrowest real type that holds them exactly and that numpy is fast in."""
+    if type.kind == "complex":
+        magnitudes: NDArray[Any] = np.abs(scratch.cast(values, np.complex128))
+        return magnitudes
+    if type.kind == "float":
+        return values if type.width >= 4 else scratch.cast(values, np.float32)
+    return values if type.width == 8 else scratch.cast(values, np.int64)
+
+
+def sum_of_squares(values: NDArray[Any]) -> float:
+    """Of flat floats. The blocks are too short for the BLAS to start threads of its own."""
     whole = len(values) - len(values) % _BLOCK
     blocks, rest = values[:whole].reshape(-1, 1, _BLOCK), values[whole:]
     return float((blocks @ blocks.swapaxes(1, 2)).sum(dtype=np.float64)) + float(rest @ rest)

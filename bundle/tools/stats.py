@@ -17,6 +17,7 @@ from bundle.reading.view import Choice
 from bundle.storage.paths import PathLike, StorageOptions
 from bundle.tensor.stream import Scratch, Stream
 from bundle.tensor.sweep import Sweeper
+from bundle.tools.norms import real_values, sum_of_squares
 from bundle.work import Meter, Progress
 
 _BINS = 16
@@ -140,16 +141,6 @@ def summarise(stream: Stream, sweeper: Sweeper, meter: Meter) -> Stats:
     return result
 
 
-def real_values(type: DataType, scratch: Scratch, values: NDArray[Any]) -> NDArray[Any]:
-    """Values in the narrowest real type that holds them exactly and that numpy is fast in."""
-    if type.kind == "complex":
-        magnitudes: NDArray[Any] = np.abs(scratch.cast(values, np.complex128))
-        return magnitudes
-    if type.kind == "float":
-        return values if type.width >= 4 else scratch.cast(values, np.float32)
-    return values if type.width == 8 else scratch.cast(values, np.int64)
-
-
 def _range_of(type: DataType, scratch: Scratch, values: NDArray[Any]) -> _Range:
     with np.errstate(all="ignore"):
         values = real_values(type, scratch, values)
@@ -187,7 +178,7 @@ def _spread_of(
         histogram = _count(scratch.cast(work, np.uint8))
         mean = float(wide.mean())
         wide -= mean
-        return _Spread(size, mean, float(np.einsum("i,i->", wide, wide)), histogram)
+        return _Spread(size, mean, sum_of_squares(wide), histogram)
 
 
 def _count(bins: NDArray[np.uint8]) -> NDArray[Any]:
