@@ -1,4 +1,4 @@
-"""The Euclidean norm of a tensor, a step at a time."""
+"""The Euclidean norm of a tensor, a step at a time, and the arithmetic that `stats` shares."""
 
 from collections.abc import Sequence
 from math import hypot, inf, isnan, nan, sqrt
@@ -47,7 +47,8 @@ def real_values(type: DataType, scratch: Scratch, values: NDArray[Any]) -> NDArr
 
 
 def sum_of_squares(values: NDArray[Any]) -> float:
-    """Of flat floats. The blocks are too short for the BLAS to start threads of its own."""
+    """The sum of the squares of flat floats."""
+    # A product of matrices is numpy's fastest way, and short ones stay on the calling thread.
     whole = len(values) - len(values) % _BLOCK
     blocks, rest = values[:whole].reshape(-1, 1, _BLOCK), values[whole:]
     return float((blocks @ blocks.swapaxes(1, 2)).sum(dtype=np.float64)) + float(rest @ rest)
