@@ -1,7 +1,7 @@
 """Changing a stream's floating-point type, and counting the values that do not survive."""
 
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -22,15 +22,39 @@ def float_type(cast: DTypeLike | None) -> DataType | None:
     return type
 
 
+class _Limits(NamedTuple):
+    """The range of a floating-point type."""
+
+    least: float
+    greatest: float
+    saturates: bool
+    """Whether larger numbers become the greatest, and not infinite or NaN."""
+    size_mask: int
+    """The bits of a number that are not its sign. They sort as the sizes of numbers do."""
+    greatest_bits: int
+
+
 @cache
-def _limits(type: DataType) -> tuple[float, float, bool]:
-    """The least and the greatest size of a number, and whether the type stops at the greatest."""
+def _limits(type: DataType) -> _Limits:
     import ml_dtypes
 
     info = ml_dtypes.finfo(type.dtype)
     with np.errstate(all="ignore"):
         saturates = bool(np.isfinite(np.array(np.inf).astype(type.dtype)))
-    return float(info.smallest_subnormal), float(info.max), saturates
+    return _Limits(
+        float(info.smallest_subnormal),
+        float(info.max),
+        saturates,
+        size_mask=(1 << info.bits - 1) - 1,
+        greatest_bits=int(np.array(info.max, type.dtype).view(f"u{type.width}")),
+    )
+
+
+def _is_well_inside(limits: _Limits, scratch: Scratch, cast: NDArray[Any]) -> bool:
+    """Whether no number is zero, the greatest of its type, infinite or NaN."""
+    bits = cast.view(f"u{cast.itemsize}")
+    sizes = np.bitwise_and(bits, limits.size_mask, out=scratch.array(bits.dtype, len(bits)))
+    return bool(sizes.min() > 0 and sizes.max() < limits.greatest_bits)
 
 
 class Cast:
@@ -51,23 +75,29 @@ class Cast:
         return Stream.of_cursor(self._type, source.shape, start)
 
     def _step(self, type: DataType, scratch: Scratch, fetches: list[Fetch]) -> NDArray[Any]:
-        values = fetches[0](scratch)
-        least, greatest, saturates = _limits(type)
+        values, limits = fetches[0](scratch), _limits(type)
+        is_widened = type.width > values.itemsize
         with np.errstate(all="ignore"):
             # ml_dtypes cannot cast between all of its own types, and numpy is slow in float16.
             if values.itemsize < 4:
                 values = scratch.cast(values, np.float32)
             cast = scratch.cast(values, type.dtype)
-            sizes = np.abs(values, out=scratch.array(values.dtype, len(values)))
-            # Most steps have no value outside the range, and need no closer look.
-            if not sizes.min() >= least:
-                small = (sizes < least) & (sizes > 0)
-                self.underflows.append(int(np.count_nonzero(cast[small].astype(np.float64) == 0)))
-            if not sizes.max() <= greatest:
-                large = ~(sizes <= greatest)
-                before, after = values[large], cast[large].astype(np.float64)
-                kept = (before == after) | (np.isnan(before) & np.isnan(after))
-                # A value just past the greatest is rounded to it, like any other to its neighbour.
-                is_rounded = np.isfinite(after) & (not saturates)
-                self.overflows.append(int(np.count_nonzero(~kept & ~is_rounded)))
+            # Most steps lose nothing. The result shows that sooner, since it has fewer bytes.
+            if not (is_widened or _is_well_inside(limits, scratch, cast)):
+                self._count_losses(limits, scratch, values, cast)
         return cast
+
+    def _count_losses(
+        self, limits: _Limits, scratch: Scratch, values: NDArray[Any], cast: NDArray[Any]
+    ) -> None:
+        sizes = np.abs(values, out=scratch.array(values.dtype, len(values)))
+        if not sizes.min() >= limits.least:
+            small = (sizes < limits.least) & (sizes > 0)
+            self.underflows.append(int(np.count_nonzero(cast[small].astype(np.float64) == 0)))
+        if not sizes.max() <= limits.greatest:
+            large = ~(sizes <= limits.greatest)
+            before, after = values[large], cast[large].astype(np.float64)
+            kept = (before == after) | (np.isnan(before) & np.isnan(after))
+            # A value just past the greatest is rounded to it, like any other to its neighbour.
+            is_rounded = np.isfinite(after) & (not limits.saturates)
+            self.overflows.append(int(np.count_nonzero(~kept & ~is_rounded)))

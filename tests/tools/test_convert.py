@@ -25,6 +25,7 @@ from support.checkpoints import (
 )
 
 import bundle
+from bundle import dtypes
 from bundle.formats.safetensors import CODES
 
 KERAS, TYPES = FIXTURES / "keras", FIXTURES / "types"
@@ -258,6 +259,30 @@ def test_casts_report_values_that_become_zero(prefix, recwarn, cast, underflows)
     assert result.underflows == ({"w": underflows} if underflows else {})
     assert np.count_nonzero(bundle.load(prefix)["w"].astype("f4") == 0) == 2 + underflows
     assert ["become zero" in str(w.message) for w in recwarn] == [True] * bool(underflows)
+
+
+FLOATS = [type for type in dtypes.TYPES if type.kind == "float"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("source", FLOATS, ids=lambda type: type.name)
+def test_a_lone_loss_among_ordinary_values_is_reported(tmp_path, source):
+    sizes = [2.0**power for power in (-1070, -140, -130, -26, -18, -11, -2, 3, 5, 9, 16, 127, 1000)]
+    odd = np.array([*sizes, *(-size for size in sizes), np.inf, -np.inf, np.nan, 0])
+    values = np.stack([np.ones_like(odd), odd], axis=1).astype(source.dtype)
+    bundle.save(tmp_path / "a", {str(number): pair for number, pair in enumerate(values)})
+    for target in FLOATS:
+        result = bundle.convert(tmp_path / "a", tmp_path / "b", cast=target.name, durable=False)
+        overflows, underflows = {}, {}
+        for name, pair in bundle.load(tmp_path / "b").items():
+            before, after = float(values[int(name), 1]), float(pair[1])
+            if np.isfinite(before) and before and not after:
+                underflows[name] = 1
+            elif not abs(before) <= float(ml_dtypes.finfo(target.dtype).max):
+                is_kept = repr(before) == repr(after)
+                is_rounded = np.isfinite(after) and target.name != "float4_e2m1fn"
+                overflows |= {} if is_kept or is_rounded else {name: 1}
+        assert (result.overflows, result.underflows) == (overflows, underflows), target.name
 
 
 def extents(path, name="grid"):
