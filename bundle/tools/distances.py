@@ -1,6 +1,6 @@
 """How far apart two arrays of numbers are. The results are those of arithmetic in float64."""
 
-from math import isfinite
+from math import gcd, isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,8 @@ _FLOAT32_ERROR = 1e-6
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # A difference below half of one of its two numbers is never rounded (Sterbenz's lemma). Sorting
 # those out pays when many values have moved equally far, as after an optimizer's first step.
-_EXACT_SHARE, _FEW_TIES = 0.49, 256
+_EXACT_SHARE = 0.49
+_MOST_ROWS = 16
 # Values that have changed nearly always differ within this many, so looking there first saves
 # comparing all their bytes.
 _GLANCE = 64
@@ -60,36 +61,33 @@ def between(
 
 
 def _in_float32(scratch: Scratch, x: NDArray[Any], y: NDArray[Any]) -> Distance | None:
-    """Find the largest differences in float32, and compute only those again in float64.
+    """Find in float32 where the largest differences are, and compute only there in float64.
 
-    Gives None if any difference is not finite.
+    The values are laid out in a few long rows. Taking the largest of each column costs no more
+    than taking the largest of all, and leaves little to search. Gives None if any difference is
+    not finite.
     """
-    x, y = scratch.cast(x, np.float32), scratch.cast(y, np.float32)
-    gaps = scratch.array(np.float32, len(x))
-    is_widest, flags = scratch.array(bool, len(x)), scratch.array(bool, len(x))
-
-    def exactly(chosen: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-        at = chosen.nonzero()
-        theirs = y[at].astype(np.float64)
-        return np.abs(x[at] - theirs), np.abs(theirs)
-
-    largest = float(np.abs(np.subtract(x, y, out=gaps), out=gaps).max())
-    if not isfinite(largest):
+    size, shape = len(x), (gcd(len(x), _MOST_ROWS), -1)
+    x, y = scratch.cast(x, np.float32).reshape(shape), scratch.cast(y, np.float32).reshape(shape)
+    gaps = scratch.array(np.float32, size).reshape(shape)
+    widest = np.abs(np.subtract(x, y, out=gaps), out=gaps).max(axis=0)
+    if not isfinite(largest := float(widest.max())):
         return None
     if not largest:
         return NONE
-    # Rounding keeps the order, so the largest difference is among those that round to the largest.
-    ties = np.count_nonzero(np.equal(gaps, largest, out=is_widest))
-    differing = len(x) if gaps.min() else int(np.count_nonzero(np.not_equal(gaps, 0, out=flags)))
-    shares = np.abs(np.divide(gaps, y, out=gaps), out=gaps)
-    if ties > _FEW_TIES:
-        is_widest &= np.greater_equal(shares, _EXACT_SHARE, out=flags)
-    rounded = exactly(is_widest)[0]
-    max_abs = float(rounded.max(initial=largest if len(rounded) < ties else 0))
+    flags = scratch.array(bool, size).reshape(shape)
+    differing = size if gaps.min() else int(np.count_nonzero(np.not_equal(gaps, 0, out=flags)))
     # Two equal zeros give NaN here, which `fmax` passes over.
-    share = min(float(np.fmax.reduce(shares)), _FLOAT32_MAX)
-    gap, scale = exactly(np.greater_equal(shares, share * (1 - _FLOAT32_ERROR), out=flags))
-    return Distance(differing, max_abs, float((gap / scale).max()))
+    shares = np.fmax.reduce(np.abs(np.divide(gaps, y, out=gaps), out=gaps), axis=0)
+    leading = min(float(np.fmax.reduce(shares)), _FLOAT32_MAX) * (1 - _FLOAT32_ERROR)
+    # Rounding keeps the order, so the largest difference is among those that round to the largest.
+    is_widest = widest == largest
+    is_chosen = (shares >= leading) | is_widest & (shares >= _EXACT_SHARE)
+    (columns,) = is_chosen.nonzero()
+    theirs = y.take(columns, axis=1).astype(np.float64).ravel()
+    exact = np.abs(x.take(columns, axis=1).ravel() - theirs)
+    max_abs = exact.max(initial=largest if (is_widest & ~is_chosen).any() else 0)
+    return Distance(differing, float(max_abs), float(np.fmax.reduce(exact / np.abs(theirs))))
 
 
 def _integer_gaps(

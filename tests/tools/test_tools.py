@@ -222,6 +222,29 @@ def test_diff_is_exact_when_many_differences_round_to_the_largest(saved, rest):
     assert bundle.diff(*saved({"w": a}, {"w": b})).changed["w"].max_abs == 0.5 - float(b[0])
 
 
+@pytest.mark.parametrize("size", [1, 7, 48, 1000, 4096])
+def test_diff_is_exact_among_ties_zeros_and_extremes(saved, size):
+    rng, tiny = np.random.default_rng(size), np.finfo("f4").smallest_subnormal
+    odd = np.float32([0, -0.0, tiny, -3 * tiny, 1e-9, -1e-9, 3e-8, 0.5, -0.5, 1, 1e30, -3e38, 3e38])
+    olds, news = {}, {}
+    for name in map(str, range(300)):
+        a = rng.integers(-8, 9, size).astype("f4") / 4 if rng.random() < 0.5 else rng.random(size)
+        a = np.float32(a)
+        b = [a + np.float32(0.5), a * np.float32(1.1), a.copy(), np.roll(a, 1)][rng.integers(4)]
+        for _ in range(rng.integers(4)):
+            at = rng.integers(size)
+            a[at], b[at] = rng.choice(odd[: rng.choice([10, 13])], 2)
+        olds[name], news[name] = a, b
+    expected = {}
+    for name, b in news.items():
+        gaps = np.abs(olds[name].astype("f8") - b)
+        if (differs := gaps > 0).any():
+            with np.errstate(divide="ignore"):
+                shares = gaps[differs] / np.abs(b[differs].astype("f8"))
+            expected[name] = differs.sum(), size, gaps.max(), shares.max()
+    assert bundle.diff(*saved(olds, news)).changed == expected
+
+
 def test_an_empty_key_comes_back(prefix):
     tree = {"": {"": 1, "a": 2}, "b": {"": {"c": 3}}}
     bundle.save_tree(prefix, tree)
