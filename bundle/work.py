@@ -5,9 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 Progress = Callable[[int, int], object]
 """Called with the bytes done and the bytes in all."""
@@ -16,8 +13,6 @@ Task = Callable[[], object]
 
 # More threads than this only compete for memory bandwidth, and each holds a buffer.
 _MOST_THREADS = 32
-# This many results may wait for their turn without holding up a thread. Each takes memory.
-_LEAD = 2
 
 
 def thread_count(threads: int | None) -> int:
@@ -30,84 +25,37 @@ def thread_count(threads: int | None) -> int:
     return threads
 
 
-def run(
-    tasks: Iterable[Callable[[], T]], threads: int, use: Callable[[T], object] | None = None
-) -> None:
+def run(tasks: Iterable[Task], threads: int) -> None:
     """Run tasks on up to `threads` threads, this one included. The first error stops the rest.
 
     Tasks are drawn one at a time as threads come free, so there may be any number of them.
-    `use` gets the results one at a time, in the order of the tasks, on any of the threads.
     """
     rest = iter(tasks)
     first = deque(islice(rest, threads))
     threads = len(first)
     # A task may hold values, so the first ones are let go of as they are drawn.
-    tasks = chain((first.popleft() for _ in range(threads)), rest)
-    if threads <= 1:
-        for task in tasks:
-            result = task()
-            if use:
-                use(result)
-        return
-    crew = _Crew(tasks, use, threads + _LEAD)
-    helpers = [threading.Thread(target=crew.work, daemon=True) for _ in range(threads - 1)]
+    queue = chain((first.popleft() for _ in range(threads)), rest)
+    drawing, errors = threading.Lock(), list[BaseException]()
+
+    def work() -> None:
+        try:
+            while not errors:
+                with drawing:
+                    task = next(queue, None)
+                if task is None:
+                    return
+                task()
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [threading.Thread(target=work, daemon=True) for _ in range(threads - 1)]
     for helper in helpers:
         helper.start()
-    crew.work()
+    work()
     for helper in helpers:
         helper.join()
-    if crew.errors:
-        raise crew.errors[0]
-
-
-class _Crew(Generic[T]):
-    """What the threads of one `run` share.
-
-    Waking a thread is slow, so none waits for its result's turn. It leaves the result behind, and
-    the thread that uses the one before goes on to use it too.
-    """
-
-    def __init__(
-        self, tasks: Iterable[Callable[[], T]], use: Callable[[T], object] | None, most_open: int
-    ) -> None:
-        self._queue, self._use = enumerate(tasks), use
-        self._drawing, self._leaving = threading.Lock(), threading.Lock()
-        # A task takes up room from when it is drawn until its result has been used.
-        self._room, self._most_open = threading.Semaphore(most_open), most_open
-        self._waiting: dict[int, T] = {}
-        self._next_to_use = 0
-        self.errors: list[BaseException] = []
-
-    def work(self) -> None:
-        try:
-            while self._room.acquire() and not self.errors:
-                with self._drawing:
-                    number, task = next(self._queue, (0, None))
-                if task is None:
-                    self._room.release()
-                    return
-                if self._use:
-                    self._hand_in(self._use, number, task())
-                else:
-                    task()
-                    self._room.release()
-        except BaseException as error:
-            self.errors.append(error)
-            self._room.release(self._most_open)
-
-    def _hand_in(self, use: Callable[[T], object], number: int, result: T) -> None:
-        with self._leaving:
-            if number != self._next_to_use:
-                self._waiting[number] = result
-                return
-        while not self.errors:
-            use(result)
-            self._room.release()
-            with self._leaving:
-                self._next_to_use += 1
-                if self._next_to_use not in self._waiting:
-                    return
-                result = self._waiting.pop(self._next_to_use)
+    if errors:
+        raise errors[0]
 
 
 class Meter:

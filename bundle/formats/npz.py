@@ -74,8 +74,8 @@ class NpzOutput(Output[None]):
         header = {"descr": stream.type.dtype.str, "fortran_order": False, "shape": shape}
         with self._archive.open(f"{decode_name(key)}.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)
-            # The zip's checksum must be of the bytes that are written, so they are copied first.
-            self.copy(stream, lambda data: member.write(bytes(data)), meter, checksum=False)
+            with self.pipeline:
+                self.copy(stream, member.write, meter, checksum=False)
 
     def finish(self, contents: Contents[None]) -> Staged:
         self._archive.close()

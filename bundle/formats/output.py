@@ -14,16 +14,13 @@ from bundle.storage.base import Folder, Sink
 from bundle.tensor.boxes import Box, Shape
 from bundle.tensor.records import Spec
 from bundle.tensor.stream import Scratch, Stream
-from bundle.tensor.sweep import Sweeper
+from bundle.tensor.sweep import LARGE, Sweeper
 from bundle.work import Meter
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 T = TypeVar("T")
-
-# From this size on, claiming the disk space first and copying on threads gain more than they cost.
-LARGE = 256 << 10
 
 
 class Settings(NamedTuple):
@@ -52,7 +49,8 @@ class Output(ABC, Generic[T]):
     def __init__(self, folder: Folder, settings: Settings, plan: Sequence[Spec]) -> None:
         """Unless the format is V2, the tensors come exactly as the `plan` lists them."""
         self.folder, self.settings = folder, settings
-        self._sweeper = Sweeper(settings.threads)
+        self.pipeline = Sweeper(settings.threads)
+        """The writes that are under way. A file that they go to is used only through it."""
 
     @staticmethod
     def holds_type(type: DataType) -> bool:
@@ -86,26 +84,29 @@ class Output(ABC, Generic[T]):
         """Let go of unfinished files."""
 
     def copy(
-        self, stream: Stream, write: Callable[[memoryview], object], meter: Meter, checksum: bool
+        self, stream: Stream, write: Callable[[Any], object], meter: Meter, checksum: bool
     ) -> int:
         """Write fixed-width values. Returns the CRC-32C of the written bytes, if it is asked for.
 
         The caller's array may change at any moment. So each step is copied to a buffer of ours,
-        and it is the copy that is checksummed and written.
+        and it is the copy that is checksummed and written, perhaps after this has returned.
         """
         total = 0
+        if stream.nbytes < LARGE:
+            for chunk in stream.chunks():
+                data = chunk.tobytes()
+                total = crc32c(data, total) if checksum else 0
+                self.pipeline.then(write, data)
+            meter.advance(stream.nbytes)
+            return total
 
         def prepare(scratch: Scratch, values: NDArray[Any]) -> tuple[memoryview, int]:
-            data = (scratch.own(values) if checksum else values).view("u1").data
+            data = scratch.own(values).view("u1").data
             return data, crc32c(data) if checksum else 0
 
-        def use(prepared: tuple[memoryview, int]) -> None:
-            nonlocal total
-            data, crc = prepared
-            write(data)
-            total = combine(total, crc, len(data))
-
-        self._sweeper.sweep([stream], prepare, use, meter)
+        steps = self.pipeline.sweep([stream], prepare, meter, lambda step: write(step[0]))
+        for step, crc in steps:
+            total = combine(total, crc, len(step))
         return total
 
 

@@ -20,11 +20,12 @@ from bundle.formats.base import Format
 from bundle.formats.contents import Contents
 from bundle.formats.damage import Damage
 from bundle.formats.files import Shard
-from bundle.formats.output import LARGE, Output, Settings, Staged, has_utf8_form
+from bundle.formats.output import Output, Settings, Staged, has_utf8_form
 from bundle.storage.base import Folder, stays_inside
 from bundle.tensor.boxes import MAX_RANK, Box, Shape
 from bundle.tensor.records import Entry, Record, Spec
 from bundle.tensor.stream import Stream
+from bundle.tensor.sweep import LARGE
 from bundle.work import Meter
 
 INDEX_ENDING = ".safetensors.index.json"
@@ -70,6 +71,8 @@ class SafetensorsOutput(Output[None]):
             raise ValueError("these are too many tensors for one safetensors file; use --include")
         self._sink = folder.create("file")
         self._sink.write(len(text).to_bytes(8, "little") + text)
+        if end >= LARGE:
+            self._sink.reserve(end)
 
     @staticmethod
     def holds_type(type: DataType) -> bool:
@@ -87,15 +90,15 @@ class SafetensorsOutput(Output[None]):
     def put(
         self, key: bytes, stream: Stream, shape: Shape, extent: Box | None, meter: Meter
     ) -> None:
-        if stream.nbytes >= LARGE:
-            self._sink.reserve(stream.nbytes)
         self.copy(stream, self._sink.write, meter, checksum=False)
 
     def finish(self, contents: Contents[None]) -> Staged:
+        self.pipeline.finish()
         self._sink.finish(self.settings.durable)
         return Staged(["file"])
 
     def close(self) -> None:
+        self.pipeline.stop()
         self._sink.abandon()
 
 

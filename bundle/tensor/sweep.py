@@ -12,6 +12,7 @@ from math import prod
 from typing import TypeVar
 
 from bundle import work
+from bundle.pipeline import Action, Pipeline
 from bundle.tensor.stream import Fetch, Scratch, Stream, steps
 from bundle.work import Meter
 
@@ -22,46 +23,78 @@ _MOST_THREADS = 8
 # Narrow types are widened for arithmetic, so a step is counted in elements of this size or more.
 _LEAST_WIDTH = 4
 
+LARGE = 256 << 10
+"""From this many bytes on, threads and claiming disk space ahead gain more than they cost."""
 
-class Sweeper:
-    """Keeps its scratch memory from one tensor to the next."""
+
+class Sweeper(Pipeline):
+    """Keeps its threads and its scratch memory from one tensor to the next."""
 
     def __init__(self, threads: int | None) -> None:
-        self._threads = min(work.thread_count(threads), _MOST_THREADS)
+        super().__init__(min(work.thread_count(threads), _MOST_THREADS))
         self._spare: list[Scratch] = []
 
     def sweep(
         self,
         streams: Sequence[Stream],
         compute: Callable[..., T],
-        use: Callable[[T], object],
         meter: Meter,
-    ) -> None:
-        """Go through fixed-width streams of one shape, side by side.
+        use: Callable[[T], object] | None = None,
+    ) -> list[T]:
+        """Go through fixed-width streams of one shape, side by side, and give each step's result.
 
-        `compute(scratch, *values)` gets each step on any thread. `use` gets its results in order,
-        while their scratch memory is still valid. The meter counts the first stream's bytes.
+        `compute(scratch, *values)` gets each step on any thread. `use` gets the results in order,
+        while their scratch memory is valid, and perhaps after this has returned. The meter counts
+        the first stream's bytes.
+        """
+        collect = self.start(streams, compute, meter, use)
+        self.wait_for_tasks()
+        return collect()
+
+    def start(
+        self,
+        streams: Sequence[Stream],
+        compute: Callable[..., T],
+        meter: Meter,
+        use: Callable[[T], object] | None = None,
+    ) -> Callable[[], list[T]]:
+        """`sweep`, without waiting for the last steps, so that the next tensor can start.
+
+        Gives a function for an action to call. It compares the checksums and gives the results.
         """
         cursors = [stream.cursor() for stream in streams]
         width = max(_LEAST_WIDTH, *(stream.type.width for stream in streams))
         step = max(cursor.step_bytes for cursor in cursors) // width
+        counts, stored_width = list(steps(prod(streams[0].shape), step)), streams[0].type.width
+        results: dict[int, T] = {}
 
-        def task(count: int, fetches: list[Fetch]) -> tuple[Scratch, int, T]:
+        def task(number: int, fetches: list[Fetch]) -> Action:
             try:
                 scratch = self._spare.pop()
             except IndexError:
                 scratch = Scratch()
             scratch.in_use = 0
-            return scratch, count, compute(scratch, *[fetch(scratch) for fetch in fetches])
+            results[number] = compute(scratch, *[fetch(scratch) for fetch in fetches])
+            if not use:
+                self._spare.append(scratch)
+            return partial(finish, number, scratch)
 
-        def finish(done: tuple[Scratch, int, T]) -> None:
-            scratch, count, result = done
-            use(result)
-            self._spare.append(scratch)
-            meter.advance(count * streams[0].type.width)
+        def finish(number: int, scratch: Scratch) -> None:
+            if use:
+                use(results[number])
+                self._spare.append(scratch)
+            meter.advance(counts[number] * stored_width)
 
-        counts = steps(prod(streams[0].shape), step)
-        tasks = (partial(task, n, [cursor.claim(n) for cursor in cursors]) for n in counts)
-        work.run(tasks, self._threads, finish)
-        for cursor in cursors:
-            cursor.finish()
+        def collect() -> list[T]:
+            for cursor in cursors:
+                cursor.finish()
+            return [results[number] for number in range(len(counts))]
+
+        claims = ([cursor.claim(count) for cursor in cursors] for count in counts)
+        tasks = (partial(task, *claim) for claim in enumerate(claims))
+        if sum(counts) * width >= LARGE:
+            self.run(tasks, len(counts))
+        else:
+            for small in tasks:
+                self.then(small())
+        return collect

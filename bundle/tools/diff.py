@@ -1,13 +1,15 @@
 """Comparing two checkpoints by their values, however each is stored."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from math import inf, isnan, log1p, prod
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from bundle.dtypes import DataType
 from bundle.formats.filenames import natural
 from bundle.globs import Globs
 from bundle.graph.paths import GRAPH_KEY
@@ -140,21 +142,17 @@ def diff(
             elif x.type is y.type or (x.type.width and y.type.width):
                 names.append(name)
         result.num_compared = len(names)
-        meter, sweeper = (
-            Meter(progress, lambda: sum(old[n].nbytes for n in names)),
-            Sweeper(threads),
-        )
+        meter = Meter(progress, lambda: sum(old[name].nbytes for name in names))
         olds = first.reader.streams(old[name] for name in names)
         news = second.reader.streams(new[name] for name in names)
-        for name, (_, before), (_, after) in zip(names, olds, news, strict=True):
-            if before.type.width:
-                change, growth = _compare_numbers(before, after, rtol, atol, sweeper, meter)
-                if change.differing:
-                    result.norm_changes[name] = growth
-            else:
-                change = _compare_objects(before, after, meter)
-            if change.differing:
-                result.changed[name] = change
+        with Sweeper(threads) as sweeper:
+            for name, (_, before), (_, after) in zip(names, olds, news, strict=True):
+                if before.type.width:
+                    compare = partial(_compare_step, before.type, after.type, rtol, atol)
+                    collect = sweeper.start([before, after], compare, meter)
+                    sweeper.then(_note_numbers, result, name, prod(before.shape), collect)
+                elif (change := _compare_objects(before, after, meter)).differing:
+                    sweeper.then(result.changed.__setitem__, name, change)
         meter.finish()
     return result
 
@@ -167,18 +165,27 @@ def _compare_objects(a: Stream, b: Stream, meter: Meter) -> Change:
     return Change(differing, prod(a.shape), None, None)
 
 
-def _compare_numbers(
-    a: Stream, b: Stream, rtol: float, atol: float, sweeper: Sweeper, meter: Meter
-) -> tuple[Change, float]:
-    """How the values differ, and by what share the norm has grown."""
+_Step = tuple[int, float, float, float, float]
+"""The distance between some values, and the norm of each side."""
 
-    def compare(scratch: Scratch, x: NDArray[Any], y: NDArray[Any]) -> tuple[Any, ...]:
-        norms = norm(a.type, scratch, x), norm(b.type, scratch, y)
-        return *distances.between(a.type, b.type, rtol, atol, scratch, x, y), *norms
 
-    steps: list[tuple[Any, ...]] = [(*distances.NONE, 0.0, 0.0)]
-    sweeper.sweep([a, b], compare, steps.append, meter)
-    differing, max_abs, max_rel, *norms = zip(*steps, strict=True)
-    before, after = map(joined, norms)
-    growth = after / before - 1 if before else after * inf
-    return Change(sum(differing), prod(a.shape), max(max_abs), max(max_rel)), growth
+def _compare_step(
+    a: DataType,
+    b: DataType,
+    rtol: float,
+    atol: float,
+    scratch: Scratch,
+    x: NDArray[Any],
+    y: NDArray[Any],
+) -> _Step:
+    norms = norm(a, scratch, x), norm(b, scratch, y)
+    return *distances.between(a, b, rtol, atol, scratch, x, y), *norms
+
+
+def _note_numbers(result: Diff, name: str, size: int, collect: Callable[[], list[_Step]]) -> None:
+    """Enter how a tensor's values differ, if they do, and by what share its norm has grown."""
+    differing, max_abs, max_rel, *norms = zip((*distances.NONE, 0.0, 0.0), *collect(), strict=True)
+    if any(differing):
+        result.changed[name] = Change(sum(differing), size, max(max_abs), max(max_rel))
+        before, after = map(joined, norms)
+        result.norm_changes[name] = after / before - 1 if before else after * inf

@@ -158,7 +158,7 @@ def history(
 def follow(run: Run, opener: Opener, progress: Progress | None) -> History:
     """The history of a run."""
     checkpoints = run.checkpoints
-    result, sweeper = History(skipped=list(run.left_out)), Sweeper(opener.threads)
+    result = History(skipped=list(run.left_out))
     meter, reported = Meter(progress, lambda: len(checkpoints)), set[tuple[str, str]]()
     for location, is_whole in checkpoints:
         step = filenames.step_of(location.stem)
@@ -167,7 +167,7 @@ def follow(run: Run, opener: Opener, progress: Progress | None) -> History:
                 raise lost
             if step is None and len(checkpoints) > 1:
                 raise BundleError("its name has no step", kind="no-step", file=location.prefix)
-            measures = opener.run(location, partial(_measure, sweeper))
+            measures = opener.run(location, partial(_measure, opener.threads))
         except BundleError as error:
             if len(checkpoints) == 1:
                 raise
@@ -217,7 +217,7 @@ def _longest_series(found: list[Found]) -> Run:
     return Run(stepless + followed, left_out)
 
 
-def _measure(sweeper: Sweeper, view: View) -> dict[str, _Measure]:
+def _measure(threads: int | None, view: View) -> dict[str, _Measure]:
     view.reader.hold()
     records = {record.name: record for record in view.scan()}
     floats = {key: r for key, r in records.items() if r.type.kind in ("float", "complex")}
@@ -225,11 +225,11 @@ def _measure(sweeper: Sweeper, view: View) -> dict[str, _Measure]:
     view.reader.check((r for key, r in records.items() if key not in floats), damage := Damage())
     view.reader.raise_for(damage)
     measures, keys = {}, set(view.model.keys)
-    for record, stream in view.reader.streams(floats.values()):
-        norms: list[float] = []
-        sweeper.sweep([stream], partial(norm, record.type), norms.append, Meter())
-        is_weight = view.model.kind_of(record) == "weight" and not _is_moment(record.name, keys)
-        measures[view.name_of(record.name)] = _Measure(joined(norms), prod(record.shape), is_weight)
+    with Sweeper(threads) as sweeper:
+        for record, stream in view.reader.streams(floats.values()):
+            total = joined(sweeper.sweep([stream], partial(norm, record.type), Meter()))
+            is_weight = view.model.kind_of(record) == "weight" and not _is_moment(record.name, keys)
+            measures[view.name_of(record.name)] = _Measure(total, prod(record.shape), is_weight)
     return measures
 
 

@@ -85,11 +85,11 @@ def stats(
         view.model.warn_of_notes()
         records = [record for record in view.scan() if record.type.width]
         meter = Meter(progress, lambda: 2 * sum(record.nbytes for record in records))
-        sweeper = Sweeper(threads)
-        result = _StatsByName(
-            (view.name_of(record.name), summarise(stream, sweeper, meter))
-            for record, stream in view.reader.streams(records)
-        )
+        with Sweeper(threads) as sweeper:
+            result = _StatsByName(
+                (view.name_of(record.name), summarise(stream, sweeper, meter))
+                for record, stream in view.reader.streams(records)
+            )
         meter.finish()
     return result
 
@@ -115,8 +115,7 @@ class _Spread(NamedTuple):
 def summarise(stream: Stream, sweeper: Sweeper, meter: Meter) -> Stats:
     """One tensor. It takes two passes, because the bins depend on the range."""
     result, type = Stats(stream.type.name, stream.shape), stream.type
-    ranges: list[_Range] = []
-    sweeper.sweep([stream], partial(_range_of, type), ranges.append, meter)
+    ranges = sweeper.sweep([stream], partial(_range_of, type), meter)
     result.nan, result.inf = sum(r.nan for r in ranges), sum(r.inf for r in ranges)
     result.zero = sum(r.zero for r in ranges)
     if not (extremes := [value for r in ranges for value in r.extremes]):
@@ -129,10 +128,9 @@ def summarise(stream: Stream, sweeper: Sweeper, meter: Meter) -> Stats:
         frexp(max(abs(low), abs(high)))[1] if type.width >= 8 and not isinstance(low, int) else 0
     )
     limits = ldexp(low - origin, -exponent), ldexp(high - origin, -exponent)
-    spreads: list[_Spread] = []
     is_finite = not (result.nan or result.inf)
     measure = partial(_spread_of, type, is_finite, origin, exponent, limits)
-    sweeper.sweep([stream], measure, spreads.append, meter)
+    spreads = sweeper.sweep([stream], measure, meter)
     size = sum(step.size for step in spreads)
     mean = sum(step.size * step.mean for step in spreads) / size
     squares = sum(step.squares + step.size * (step.mean - mean) ** 2 for step in spreads)

@@ -231,7 +231,10 @@ class Transaction:
     def put(
         self, name: str, stream: Stream, shape: Shape | None = None, extent: Box | None = None
     ) -> None:
-        """Write a whole tensor, or else the slice at `extent` of a tensor of this shape."""
+        """Write a whole tensor, or else the slice at `extent` of a tensor of this shape.
+
+        All of the stream has been read on return, but its last values may still be on their way.
+        """
         assert self._output
         type, shape = stream.type, stream.shape if shape is None else shape
         key = self._accept(name, type, shape, extent)
@@ -250,6 +253,15 @@ class Transaction:
         self._contents.add(key, type, shape, extent, place)
         if self._model_tensors is not None and name == GRAPH_KEY and type is STRING:
             self._model_graph = b"".join(b"".join(chunk) for chunk in stream.chunks())
+
+    def settle(self) -> None:
+        """Wait for the writes that are under way, so that their errors are raised now."""
+        assert self._output
+        try:
+            self._output.pipeline.finish()
+        except BaseException as error:
+            self._failure = error
+            raise
 
     def put_cut(self, name: str, stream: Stream, shape: Shape, slices: Iterable[Box]) -> None:
         """Write a stream as slices that follow each other in it."""

@@ -95,6 +95,7 @@ class Writer:
         with self._lock:
             self._transaction.check_usable()
             self._transaction.put(name, *what)
+            self._transaction.settle()
 
 
 def warn_unjoinable(name: str, type: DataType) -> None:

@@ -21,7 +21,7 @@ ROWS = [
     {"formats"},
     {"codec", "graph", "storage"},
     {"tensor"},
-    {"dtypes", "globs", "work"},
+    {"dtypes", "globs", "work", "pipeline"},
     {"errors", "pb"},
 ]
 

@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from bundle.codec import shapes, strings, variants
-from bundle.codec.checksum import crc32c, mask
+from bundle.codec.checksum import mask
 from bundle.codec.table import TableWriter
 from bundle.dtypes import STRING, DataType
 from bundle.formats.contents import Contents
-from bundle.formats.output import LARGE, Output, Settings, Staged
+from bundle.formats.output import Output, Settings, Staged
 from bundle.formats.v2 import messages
 from bundle.formats.v2.messages import Place
 from bundle.storage.base import Folder, Sink
 from bundle.tensor.boxes import Box, Shape
 from bundle.tensor.records import Spec
 from bundle.tensor.stream import Stream
+from bundle.tensor.sweep import LARGE
 from bundle.work import Meter
 
 
@@ -56,19 +57,13 @@ class V2Output(Output[bytes]):
             sink = self._make_room(stream)
         offset = self._position
         if not stream.type.width:
+            self.pipeline.finish()  # Strings may be too large to wait in it.
             crc = _encode_opaque(stream, self._write)
             meter.advance(stream.nbytes)
             return self._shard_id, offset, self._position - offset, crc
         if stream.nbytes >= LARGE:
-            sink.reserve(stream.nbytes)
-            crc = self.copy(stream, sink.write, meter, checksum=True)
-        else:
-            crc = 0
-            for chunk in stream.chunks():
-                data = chunk.tobytes()  # A copy, since the caller's array may change.
-                crc = crc32c(data, crc)
-                sink.write(data)
-            meter.advance(stream.nbytes)
+            self.pipeline.then(sink.reserve, stream.nbytes)
+        crc = self.copy(stream, sink.write, meter, checksum=True)
         self._position += stream.nbytes
         return self._shard_id, offset, stream.nbytes, mask(crc)
 
@@ -84,13 +79,14 @@ class V2Output(Output[bytes]):
             self._write(bytes(padding))
         return self._sink
 
-    def _write(self, data: bytes | memoryview) -> None:
+    def _write(self, data: bytes) -> None:
         assert self._sink
-        self._sink.write(data)
+        self.pipeline.then(self._sink.write, data)
         self._position += len(data)
 
     def end_file(self) -> None:
         """Complete the data file that is being filled."""
+        self.pipeline.finish()
         if self._sink:
             self._sink.finish(self.settings.durable)
         self._sink, self._position = None, 0
@@ -100,6 +96,7 @@ class V2Output(Output[bytes]):
         return Staged(self.files, partial(_write_index, contents))
 
     def close(self) -> None:
+        self.pipeline.stop()
         if self._sink:
             self._sink.abandon()
 

@@ -100,9 +100,10 @@ def _describe(view: View, content: Content, threads: int | None, progress: Progr
         content.notes.append(f"No tensor matches {some(list(view.choice.include))}.")
     records = [i.record for i in summary.items if i.record.type.width]
     records = [record for record in records if record.name not in damaged]
-    meter, sweeper = Meter(progress, lambda: 2 * sum(r.nbytes for r in records)), Sweeper(threads)
-    for record, stream in view.reader.streams(records):
-        content.stats[view.name_of(record.name)] = summarise(stream, sweeper, meter)
+    meter = Meter(progress, lambda: 2 * sum(record.nbytes for record in records))
+    with Sweeper(threads) as sweeper:
+        for record, stream in view.reader.streams(records):
+            content.stats[view.name_of(record.name)] = summarise(stream, sweeper, meter)
 
 
 def _listed(content: Content) -> list[Item]:

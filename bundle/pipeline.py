@@ -1,0 +1,173 @@
+"""Tasks that run side by side, each with a last part that must wait for its turn."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+Action = Callable[[], object]
+Task = Callable[[], Action]
+"""Runs on any thread, and gives the action that is to follow those of the earlier tasks."""
+
+# This many tasks may wait for their turn without holding up a thread. Each takes memory.
+_LEAD = 2
+# An action that comes without a task holds little memory, so this many take the room of one task.
+_TASK_ROOM = 8
+
+
+@dataclass
+class _Turn:
+    room: int
+    action: Action | None = None
+
+
+class Pipeline:
+    """Runs tasks on `threads` threads, the caller's included, and their actions one at a time.
+
+    Writing is such an action, and often the slowest part of a job. So the helper threads put
+    actions first, and go on with them while the caller is away to find more tasks.
+
+    The first error stops everything, and is raised by the next call. One thread at a time may call.
+    Leaving a `with` block finishes the work, or on an exception stops it.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._room = (threads + _LEAD) * _TASK_ROOM
+        self._changed = threading.Condition(threading.Lock())
+        self._helpers: list[threading.Thread] = []
+        self._tasks: Iterator[Task] | None = None
+        self._turns: deque[_Turn] = deque()
+        self._running = self._tasks_so_far = 0
+        self._is_drawing = self._is_acting = self._is_stopping = False
+        self._errors: list[BaseException] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.finish()
+        else:
+            self.stop()
+
+    def run(self, tasks: Iterable[Task], count: int) -> None:
+        """Start `count` tasks, which are drawn as there is room. Some may still run afterwards."""
+        # A thread takes long to start, so there are never more than there have been tasks.
+        self._tasks_so_far += count
+        helpers = min(self._tasks_so_far, self._threads) - 1
+        if helpers < 1:
+            for task in tasks:
+                task()()
+            return
+        with self._changed:
+            self._tasks = iter(tasks)
+        while len(self._helpers) < helpers:
+            helper = threading.Thread(target=self._help, daemon=True)
+            helper.start()
+            self._helpers.append(helper)
+        self._work_until(lambda: self._tasks is None)
+
+    def wait_for_tasks(self) -> None:
+        """Wait until every task has given its action."""
+        if self._turns:
+            self._work_until(lambda: not self._running)
+
+    def then(self, action: Callable[..., object], *args: object) -> None:
+        """Call a function after all earlier actions: now, if none remains."""
+        if not self._turns:
+            action(*args)
+            return
+        self._work_until(lambda: self._room > 0)
+        with self._changed:
+            self._room -= 1
+            self._turns.append(_Turn(1, lambda: action(*args)))
+            self._changed.notify()
+
+    def finish(self) -> None:
+        """Wait for the remaining actions, and end the helper threads. More tasks may follow."""
+        if self._helpers or self._errors:
+            self._work_until(lambda: not self._turns)
+            self.stop()
+        self._tasks_so_far, self._is_stopping = 0, False
+
+    def stop(self) -> None:
+        """End the helper threads for good, and drop what they have not begun."""
+        with self._changed:
+            self._is_stopping = True
+            self._changed.notify_all()
+        while self._helpers:
+            self._helpers[-1].join()
+            self._helpers.pop()
+
+    def _help(self) -> None:
+        self._work(lambda: self._is_stopping, is_helper=True)
+
+    def _work_until(self, is_done: Callable[[], bool]) -> None:
+        self._work(is_done, is_helper=False)
+        if self._errors:
+            self.stop()
+            raise self._errors[0]
+
+    def _work(self, is_done: Callable[[], bool], is_helper: bool) -> None:
+        try:
+            while job := self._next_job(is_done, is_helper):
+                job()
+        except BaseException as error:
+            with self._changed:
+                self._errors.append(error)
+                self._changed.notify_all()
+
+    def _next_job(self, is_done: Callable[[], bool], is_helper: bool) -> Action | None:
+        with self._changed:
+            job = None
+            while not (job or self._errors or is_done()):
+                if self._can_act() and (is_helper or not self._can_draw()):
+                    self._is_acting, job = True, self._act
+                elif self._can_draw():
+                    self._is_drawing, job = True, self._run_task
+                else:
+                    self._changed.wait()
+            self._offer()
+            return job
+
+    def _can_act(self) -> bool:
+        return bool(self._turns and self._turns[0].action) and not self._is_acting
+
+    def _can_draw(self) -> bool:
+        return self._tasks is not None and self._room >= _TASK_ROOM and not self._is_drawing
+
+    def _offer(self) -> None:
+        """Waking a thread is slow, so it is done only if a job is left over."""
+        if self._can_act() or self._can_draw():
+            self._changed.notify()
+
+    def _run_task(self) -> None:
+        assert self._tasks is not None
+        task, turn = next(self._tasks, None), _Turn(_TASK_ROOM)
+        with self._changed:
+            self._is_drawing = False
+            if task is None:
+                self._tasks = None
+                self._changed.notify_all()
+                return
+            self._room -= turn.room
+            self._running += 1
+            self._turns.append(turn)
+            self._offer()
+        action = task()
+        with self._changed:
+            turn.action = action
+            self._running -= 1
+            if self._tasks is None:
+                self._changed.notify_all()
+
+    def _act(self) -> None:
+        assert self._turns[0].action
+        self._turns[0].action()
+        with self._changed:
+            self._room += self._turns.popleft().room
+            self._is_acting = False
+            if self._tasks is None:
+                self._changed.notify_all()
