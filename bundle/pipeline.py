@@ -1,4 +1,9 @@
-"""Tasks that run side by side, each with a last part that must wait for its turn."""
+"""Tasks that run side by side, each with a last part that must wait for its turn.
+
+A thread draws a task from an iterator and runs it. The task gives an action, such as writing what
+it has computed. Actions are called one at a time, in the order in which their tasks were drawn.
+From being drawn until its action has ended a task takes up room, which bounds the memory in use.
+"""
 
 import threading
 from collections import deque
@@ -18,6 +23,8 @@ _TASK_ROOM = 8
 
 @dataclass
 class _Turn:
+    """A place in the order of actions. It has none while its task is running."""
+
     room: int
     action: Action | None = None
 
@@ -25,17 +32,19 @@ class _Turn:
 class Pipeline:
     """Runs tasks on `threads` threads, the caller's included, and their actions one at a time.
 
-    Writing is such an action, and often the slowest part of a job. So the helper threads put
-    actions first, and go on with them while the caller is away to find more tasks.
+    Writing is often the slowest part of a job. So helper threads prefer actions to tasks, and go on
+    with them after `run` has returned, while the caller prepares the next tensor.
 
-    The first error stops everything, and is raised by the next call. One thread at a time may call.
-    Leaving a `with` block finishes the work, or on an exception stops it.
+    One thread at a time may call these methods. The first error stops all work, and is raised by
+    `finish` at the latest. Leaving a `with` block finishes the work.
     """
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._room = (threads + _LEAD) * _TASK_ROOM
-        self._changed = threading.Condition(threading.Lock())
+        # `with` goes to the lock itself. Ctrl-C in a condition's own `with` can leave it locked.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._helpers: list[threading.Thread] = []
         self._tasks: Iterator[Task] | None = None
         self._turns: deque[_Turn] = deque()
@@ -47,7 +56,8 @@ class Pipeline:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
+        # Earlier work may have a fault of its own, which is then the one to report.
+        if error is None or (isinstance(error, Exception) and not self._errors):
             self.finish()
         else:
             self.stop()
@@ -61,12 +71,11 @@ class Pipeline:
             for task in tasks:
                 task()()
             return
-        with self._changed:
-            self._tasks = iter(tasks)
         while len(self._helpers) < helpers:
-            helper = threading.Thread(target=self._help, daemon=True)
-            helper.start()
-            self._helpers.append(helper)
+            self._helpers.append(threading.Thread(target=self._help, daemon=True))
+            self._helpers[-1].start()
+        with self._lock:
+            self._tasks = iter(tasks)
         self._work_until(lambda: self._tasks is None)
 
     def wait_for_tasks(self) -> None:
@@ -80,7 +89,7 @@ class Pipeline:
             action(*args)
             return
         self._work_until(lambda: self._room > 0)
-        with self._changed:
+        with self._lock:
             self._room -= 1
             self._turns.append(_Turn(1, lambda: action(*args)))
             self._changed.notify()
@@ -93,12 +102,13 @@ class Pipeline:
         self._tasks_so_far, self._is_stopping = 0, False
 
     def stop(self) -> None:
-        """End the helper threads for good, and drop what they have not begun."""
-        with self._changed:
+        """End the helper threads, without waiting for work that they have not begun."""
+        with self._lock:
             self._is_stopping = True
             self._changed.notify_all()
         while self._helpers:
-            self._helpers[-1].join()
+            if self._helpers[-1].is_alive():  # Starting it may have failed or been interrupted.
+                self._helpers[-1].join()
             self._helpers.pop()
 
     def _help(self) -> None:
@@ -115,12 +125,12 @@ class Pipeline:
             while job := self._next_job(is_done, is_helper):
                 job()
         except BaseException as error:
-            with self._changed:
+            with self._lock:
                 self._errors.append(error)
                 self._changed.notify_all()
 
     def _next_job(self, is_done: Callable[[], bool], is_helper: bool) -> Action | None:
-        with self._changed:
+        with self._lock:
             job = None
             while not (job or self._errors or is_done()):
                 if self._can_act() and (is_helper or not self._can_draw()):
@@ -146,7 +156,7 @@ class Pipeline:
     def _run_task(self) -> None:
         assert self._tasks is not None
         task, turn = next(self._tasks, None), _Turn(_TASK_ROOM)
-        with self._changed:
+        with self._lock:
             self._is_drawing = False
             if task is None:
                 self._tasks = None
@@ -157,7 +167,7 @@ class Pipeline:
             self._turns.append(turn)
             self._offer()
         action = task()
-        with self._changed:
+        with self._lock:
             turn.action = action
             self._running -= 1
             if self._tasks is None:
@@ -166,7 +176,7 @@ class Pipeline:
     def _act(self) -> None:
         assert self._turns[0].action
         self._turns[0].action()
-        with self._changed:
+        with self._lock:
             self._room += self._turns.popleft().room
             self._is_acting = False
             if self._tasks is None:

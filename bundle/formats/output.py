@@ -50,7 +50,7 @@ class Output(ABC, Generic[T]):
         """Unless the format is V2, the tensors come exactly as the `plan` lists them."""
         self.folder, self.settings = folder, settings
         self.pipeline = Sweeper(settings.threads)
-        """The writes that are under way. A file that they go to is used only through it."""
+        """The writes that are under way. Until it has finished, write only through its `then`."""
 
     @staticmethod
     def holds_type(type: DataType) -> bool:

@@ -60,15 +60,16 @@ class Sweeper(Pipeline):
     ) -> Callable[[], list[T]]:
         """`sweep`, without waiting for the last steps, so that the next tensor can start.
 
-        Gives a function for an action to call. It compares the checksums and gives the results.
+        Gives a function that compares the checksums and gives the results. Call it only through
+        `then`, or after `wait_for_tasks`.
         """
         cursors = [stream.cursor() for stream in streams]
         width = max(_LEAST_WIDTH, *(stream.type.width for stream in streams))
         step = max(cursor.step_bytes for cursor in cursors) // width
-        counts, stored_width = list(steps(prod(streams[0].shape), step)), streams[0].type.width
+        size, stored_width = prod(streams[0].shape), streams[0].type.width
         results: dict[int, T] = {}
 
-        def task(number: int, fetches: list[Fetch]) -> Action:
+        def task(number: int, count: int, fetches: list[Fetch]) -> Action:
             try:
                 scratch = self._spare.pop()
             except IndexError:
@@ -77,23 +78,26 @@ class Sweeper(Pipeline):
             results[number] = compute(scratch, *[fetch(scratch) for fetch in fetches])
             if not use:
                 self._spare.append(scratch)
-            return partial(finish, number, scratch)
+            return partial(finish, number, count, scratch)
 
-        def finish(number: int, scratch: Scratch) -> None:
+        def finish(number: int, count: int, scratch: Scratch) -> None:
             if use:
                 use(results[number])
                 self._spare.append(scratch)
-            meter.advance(counts[number] * stored_width)
+            meter.advance(count * stored_width)
 
         def collect() -> list[T]:
             for cursor in cursors:
                 cursor.finish()
-            return [results[number] for number in range(len(counts))]
+            return [results[number] for number in range(len(results))]
 
-        claims = ([cursor.claim(count) for cursor in cursors] for count in counts)
-        tasks = (partial(task, *claim) for claim in enumerate(claims))
-        if sum(counts) * width >= LARGE:
-            self.run(tasks, len(counts))
+        # A shape may be false until the first claim has checked it, so steps are not listed ahead.
+        tasks = (
+            partial(task, number, count, [cursor.claim(count) for cursor in cursors])
+            for number, count in enumerate(steps(size, step))
+        )
+        if size * width >= LARGE:
+            self.run(tasks, -(-size // step))
         else:
             for small in tasks:
                 self.then(small())

@@ -82,7 +82,8 @@ class Cast:
             if values.itemsize < 4:
                 values = scratch.cast(values, np.float32)
             cast = scratch.cast(values, type.dtype)
-            # Most steps lose nothing. The result shows that sooner, since it has fewer bytes.
+            # A wider type has all the range of a narrower one. Otherwise a loss leaves its mark in
+            # the result, which mostly has fewer bytes to look through than the source.
             if not (is_widened or _is_well_inside(limits, scratch, cast)):
                 self._count_losses(limits, scratch, values, cast)
         return cast

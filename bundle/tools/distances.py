@@ -12,9 +12,10 @@ from bundle.tensor.stream import Scratch
 # A subtraction and a division in float32 are together off by less than this share.
 _FLOAT32_ERROR = 1e-6
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-# A difference below half of one of its two numbers is never rounded (Sterbenz's lemma). Sorting
-# those out pays when many values have moved equally far, as after an optimizer's first step.
+# A difference below half of one of its two numbers is never rounded (Sterbenz's lemma). So when
+# many values have moved equally far, as after an optimizer's first step, few need a second look.
 _EXACT_SHARE = 0.49
+# More rows leave fewer columns to search, but each column that is chosen costs more.
 _MOST_ROWS = 16
 # Values that have changed nearly always differ within this many, so looking there first saves
 # comparing all their bytes.
@@ -82,10 +83,12 @@ def _in_float32(scratch: Scratch, x: NDArray[Any], y: NDArray[Any]) -> Distance 
     leading = min(float(np.fmax.reduce(shares)), _FLOAT32_MAX) * (1 - _FLOAT32_ERROR)
     # Rounding keeps the order, so the largest difference is among those that round to the largest.
     is_widest = widest == largest
+    # A column is chosen if it may have the largest share, or a largest difference that is rounded.
     is_chosen = (shares >= leading) | is_widest & (shares >= _EXACT_SHARE)
     (columns,) = is_chosen.nonzero()
     theirs = y.take(columns, axis=1).astype(np.float64).ravel()
     exact = np.abs(x.take(columns, axis=1).ravel() - theirs)
+    # In the columns that were not chosen, `largest` is exact as it is.
     max_abs = exact.max(initial=largest if (is_widest & ~is_chosen).any() else 0)
     return Distance(differing, float(max_abs), float(np.fmax.reduce(exact / np.abs(theirs))))
 

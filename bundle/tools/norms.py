@@ -51,4 +51,5 @@ def sum_of_squares(values: NDArray[Any]) -> float:
     # A product of matrices is numpy's fastest way, and short ones stay on the calling thread.
     whole = len(values) - len(values) % _BLOCK
     blocks, rest = values[:whole].reshape(-1, 1, _BLOCK), values[whole:]
-    return float((blocks @ blocks.swapaxes(1, 2)).sum(dtype=np.float64)) + float(rest @ rest)
+    total = float((blocks @ blocks.swapaxes(1, 2)).sum(dtype=np.float64)) if whole else 0.0
+    return total + float(rest @ rest) if len(rest) else total

@@ -225,3 +225,23 @@ def test_diff_raises_for_damage_in_the_last_step_of_a_tensor(prefix, name):
         file.write(b"oops")
     with pytest.raises(bundle.CorruptError, match=name):
         bundle.diff(prefix, prefix, threads=4)
+
+
+def test_diff_reports_the_first_damaged_tensor_though_the_next_fails_sooner(tmp_path):
+    path, array = tmp_path / "model", np.zeros(600_000, np.float32)
+    bundle.save(path, {"a": array, "b": array}, max_shard_size=array.nbytes)
+    first, second = sorted(tmp_path.glob("model.data-*"))
+    first.write_bytes(first.read_bytes()[:-1] + b"x")
+    second.write_bytes(b"")
+    for _ in range(10):
+        with pytest.raises(bundle.CorruptError) as raised:
+            bundle.diff(path, path, threads=4)
+        assert (raised.value.kind, raised.value.tensors) == ("checksum", ["a"])
+
+
+def test_a_huge_shape_is_checked_before_its_steps_are_planned(prefix):
+    with bundle.create(prefix, partial=True) as writer:
+        writer.write_slice("t", np.ones(4, "f4"), (0,), (2**50,))
+    for job in bundle.stats, partial(bundle.diff, prefix):
+        with pytest.raises(bundle.CorruptError, match="gap"):
+            job(prefix)

@@ -57,7 +57,8 @@ class V2Output(Output[bytes]):
             sink = self._make_room(stream)
         offset = self._position
         if not stream.type.width:
-            self.pipeline.finish()  # Strings may be too large to wait in it.
+            # Strings have no bound on their size, so they are written at once and cannot pile up.
+            self.pipeline.finish()
             crc = _encode_opaque(stream, self._write)
             meter.advance(stream.nbytes)
             return self._shard_id, offset, self._position - offset, crc
