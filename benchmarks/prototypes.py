@@ -1,6 +1,7 @@
 """The limit of each job: its bare reads, checksums and arithmetic, on all cores.
 
-They take the data files for one array of float32, and skip the index and all bookkeeping.
+Those for large tensors take the data files for one array of float32, and skip the index and all
+bookkeeping. Those for small tensors are one loop, since there the index is most of the work.
 """
 
 import os
@@ -14,6 +15,11 @@ import workloads
 from crc32c import crc32c
 from harness import Job
 
+from bundle import dtypes
+from bundle.codec.checksum import mask
+from bundle.codec.table import Table, TableWriter
+from bundle.formats.v2.messages import encode_entry
+from bundle.pb.checkpoint_pb2 import FlatEntry
 from bundle.tools.norms import sum_of_squares
 
 STEP = 512 << 10
@@ -163,3 +169,42 @@ def average(folder, workload):
         output.write(first, offset)
 
     return output.job(_sweeping(paths, compute).run)
+
+
+def small_load(folder, workload):
+    """As if every tensor were known to be 8 by 8 floats, and its entry to be sound."""
+
+    def run():
+        index = (folder / f"{workload}.index").read_bytes()
+        data = bytearray(_data_file(folder, workload).read_bytes())
+        table = Table(lambda at, size: index[at : at + size], len(index))
+        arrays, entry, dtype = {}, FlatEntry(), np.dtype(np.float32)
+        for number in range(len(table.handles)):
+            for key, value in zip(*table.block(number), strict=True):
+                if key:
+                    entry.ParseFromString(value)
+                    part = data[(offset := entry.offset) : offset + entry.size]
+                    assert mask(crc32c(part)) == entry.crc32c
+                    arrays[key.decode()] = np.ndarray((8, 8), dtype, part)
+        return arrays
+
+    return Job(run)
+
+
+def small_save(folder, workload):
+    """As if every name were known to be sound, and every value to be an array of floats."""
+    arrays, (path, clear) = getattr(workloads, workload)(), jobs.scratch(folder)
+
+    def run():
+        entries, offset, type = {}, 0, dtypes.BY_NAME["float32"]
+        with open(path, "wb") as file:
+            for name, array in arrays.items():
+                size = file.write(data := array.tobytes())
+                place = 0, offset, size, mask(crc32c(data))
+                entries[name.encode()] = encode_entry(type, array.shape, place)
+                offset += size
+            table = TableWriter(file.write)
+            table.add(sorted(entries.items()))
+            table.finish()
+
+    return Job(run, clear, None)
