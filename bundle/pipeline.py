@@ -57,7 +57,7 @@ class Pipeline:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # Earlier work may have a fault of its own, which is then the one to report.
-        if error is None or (isinstance(error, Exception) and not self._errors):
+        if error is None or isinstance(error, Exception):
             self.finish()
         else:
             self.stop()
