@@ -1,5 +1,6 @@
 """From records to streams, which go through a tensor of any size in bounded memory."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from math import prod
@@ -50,36 +51,35 @@ def streams(
     """`stream` for each record. Small tensors are read ahead together, up to `budget` bytes."""
     folder = arrays.fetcher.folder
     largest = min(budget // 4, STEP_BYTES if folder.local else folder.request_size)
-    group: list[Record] = []
+    group: list[tuple[Record, bool]] = []
     size = 0
     for record in records:
         nbytes = record.nbytes if record.type.width else _STRING_GROWTH * record.nbytes
-        is_large = nbytes > largest or len(record.shape) > NUMPY_RANK
-        if is_large or size + nbytes > budget or len(group) == arrays.batch_size:
+        is_small = nbytes <= largest and len(record.shape) <= NUMPY_RANK
+        if (is_small and size + nbytes > budget) or len(group) == arrays.batch_size:
             yield from _read_ahead(arrays, group, budget)
             group, size = [], 0
-        if is_large:
-            yield record, stream(arrays, record, budget)
-        else:
-            group.append(record)
-            size += nbytes
+        group.append((record, is_small))
+        size += nbytes if is_small else 0
     yield from _read_ahead(arrays, group, budget)
 
 
 def _read_ahead(
-    arrays: Arrays, records: list[Record], budget: int
+    arrays: Arrays, group: list[tuple[Record, bool]], budget: int
 ) -> Iterator[tuple[Record, Stream]]:
+    """Stream records in their order. Those that are marked as small are read first, together."""
     # The slices of one tensor share its name, and `load` needs a name for each array.
-    is_unique = len({record.name for record in records}) == len(records)
+    uses = Counter(record.name for record, _ in group)
+    small = [record for record, is_small in group if is_small and uses[record.name] == 1]
     try:
-        loaded = arrays.load(records, Meter(), {}) if records and is_unique else None
+        loaded = arrays.load(small, Meter(), {}) if small else {}
     except DAMAGE:
-        loaded = None  # Read them one at a time, so that the error comes with its own tensor.
-    for record in records:
-        if loaded is None:
-            yield record, stream(arrays, record, budget)
-        else:
+        loaded = {}  # Read them one at a time, so that the error comes with its own tensor.
+    for record, _ in group:
+        if record.name in loaded:
             yield record, Stream.of_array(record.type, loaded.pop(record.name))
+        else:
+            yield record, stream(arrays, record, budget)
 
 
 class _RawCursor(Cursor):

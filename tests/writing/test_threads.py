@@ -12,6 +12,7 @@ import pytest
 import bundle
 from bundle import work
 from bundle.pipeline import Pipeline
+from bundle.reading.arrays import Arrays
 from bundle.storage.local import LocalSink
 
 PATIENCE = 30
@@ -245,3 +246,18 @@ def test_a_huge_shape_is_checked_before_its_steps_are_planned(prefix):
     for job in bundle.stats, partial(bundle.diff, prefix):
         with pytest.raises(bundle.CorruptError, match="gap"):
             job(prefix)
+
+
+def test_small_tensors_between_large_ones_share_one_read_ahead(tmp_path, monkeypatch):
+    tensors, loads, load = mixed(), [], Arrays.load
+    bundle.save(tmp_path / "a", tensors)
+
+    def counted(arrays, records, *rest):
+        loads.append([record.name for record in records])
+        return load(arrays, records, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Arrays, "load", counted)
+        bundle.convert(tmp_path / "a", tmp_path / "b")
+    assert loads == [[name for name, array in tensors.items() if array.nbytes < 1 << 20]]
+    assert bundle.diff(tmp_path / "a", tmp_path / "b").equal
