@@ -2,7 +2,7 @@
 
     python benchmarks/run.py [speed] [growth] [scale] [writeback] [distributed] [--publish]
 
-It takes some 40 minutes, and needs about 16 GB of memory and as much free disk.
+It takes about an hour, and needs about 16 GB of memory and as much free disk.
 """
 
 import argparse
@@ -181,7 +181,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--match", default="", help="only rows whose title has this pattern")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--folder", help="where to put the files (default: the temporary folder)")
     parser.add_argument("--publish", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
