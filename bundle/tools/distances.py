@@ -1,5 +1,6 @@
 """How far apart two arrays of numbers are. The results are those of arithmetic in float64."""
 
+from collections.abc import Container
 from math import gcd, isfinite
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ _MOST_ROWS = 16
 # Values that have changed nearly always differ within this many, so looking there first saves
 # comparing all their bytes.
 _GLANCE = 64
+# Arithmetic in 64 bits needs about ten arrays on each thread, so it takes this many values at once.
+_WIDE_STEP = 1 << 17
 
 
 class Distance(NamedTuple):
@@ -48,17 +51,33 @@ def between(
         return NONE
     kinds = {a.kind, b.kind}
     with np.errstate(all="ignore"):
-        if "complex" in kinds:
-            return _careful(x.astype(np.complex128), y.astype(np.complex128), rtol, atol)
-        if "float" not in kinds:
-            return _measure(scratch, *_integer_gaps(scratch, x, y), rtol, atol)
         is_narrow = kinds == {"float"} and max(a.width, b.width) <= 4
         if is_narrow and not rtol and not atol and (found := _in_float32(scratch, x, y)):
             return found
-        x, y = scratch.cast(x, np.float64), scratch.cast(y, np.float64)
-        gaps = np.subtract(x, y, out=scratch.array(np.float64, len(x)))
-        found = _measure(scratch, np.abs(gaps, out=gaps), y, rtol, atol)
-        return found if np.isfinite(found.max_abs) else _careful(x, y, rtol, atol)
+        parts, in_use = [], scratch.in_use
+        for start in range(0, len(x), _WIDE_STEP):
+            part, scratch.in_use = slice(start, start + _WIDE_STEP), in_use
+            parts.append(_in_64_bits(kinds, rtol, atol, scratch, x[part], y[part]))
+    differing, max_abs, max_rel = zip(*parts, strict=True)
+    return Distance(sum(differing), max(max_abs), max(max_rel))
+
+
+def _in_64_bits(
+    kinds: Container[str],
+    rtol: float,
+    atol: float,
+    scratch: Scratch,
+    x: NDArray[Any],
+    y: NDArray[Any],
+) -> Distance:
+    if "complex" in kinds:
+        return _careful(x.astype(np.complex128), y.astype(np.complex128), rtol, atol)
+    if "float" not in kinds:
+        return _measure(scratch, *_integer_gaps(scratch, x, y), rtol, atol)
+    x, y = scratch.cast(x, np.float64), scratch.cast(y, np.float64)
+    gaps = np.subtract(x, y, out=scratch.array(np.float64, len(x)))
+    found = _measure(scratch, np.abs(gaps, out=gaps), y, rtol, atol)
+    return found if np.isfinite(found.max_abs) else _careful(x, y, rtol, atol)
 
 
 def _in_float32(scratch: Scratch, x: NDArray[Any], y: NDArray[Any]) -> Distance | None:

@@ -20,7 +20,8 @@ def norm(type: DataType, scratch: Scratch, values: NDArray[Any]) -> float:
     """The norm of flat values. It is NaN if any of them is, and else infinite if any of them is."""
     in_use = scratch.in_use
     with np.errstate(all="ignore"):
-        values = real_values(type, scratch, values)
+        if type.kind in ("float", "complex"):
+            values = real_values(type, scratch, values)
         if values.dtype != np.float32:
             values = scratch.cast(values, np.float64)
         if _LEAST_SUM < (total := sum_of_squares(values)) < inf:
