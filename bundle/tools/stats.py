@@ -167,13 +167,17 @@ def _spread_of(
         if not (size := len(values)):
             return _Spread(0, 0.0, 0.0, np.zeros(_BINS, np.intp))
         if values.dtype.kind != "f":
-            values = (values - values.dtype.type(origin)).view(np.uint64)
-        wide, work = scratch.array(np.float64, size), scratch.array(np.float64, size)
-        wide[:] = np.ldexp(values, -exponent, out=work) if exponent else values
-        low, high = limits
-        np.subtract(wide, low, out=work)
-        work *= _BINS / (high - low or 1)
-        histogram = _count(scratch.cast(work, np.uint8))
+            above = scratch.array(values.dtype, size)
+            values = np.subtract(values, values.dtype.type(origin), out=above).view(np.uint64)
+        elif exponent:
+            values = np.ldexp(values, -exponent, out=scratch.array(np.float64, size))
+        (low, high), wide = limits, scratch.array(np.float64, size)
+        wide[:] = values
+        wide -= low
+        wide *= _BINS / (high - low or 1)
+        histogram = _count(scratch.cast(wide, np.uint8))
+        # Filling one array twice is faster than keeping two in the cache.
+        wide[:] = values
         mean = float(wide.mean())
         wide -= mean
         return _Spread(size, mean, sum_of_squares(wide), histogram)
