@@ -20,9 +20,8 @@ from bundle.codec.checksum import mask
 from bundle.codec.table import Table, TableWriter
 from bundle.formats.v2.messages import encode_entry
 from bundle.pb.checkpoint_pb2 import FlatEntry
+from bundle.tensor.stream import STEP_BYTES
 from bundle.tools.norms import sum_of_squares
-
-STEP = 512 << 10
 
 
 def _data_file(folder, workload):
@@ -34,9 +33,9 @@ def _on_all_cores(size, step):
     cores = len(os.sched_getaffinity(0))
 
     def work(first):
-        buffers = np.empty((4, STEP // 2), np.float32)
-        for offset in range(first * STEP, size, cores * STEP):
-            step(offset, min(STEP, size - offset), buffers)
+        buffers = np.empty((4, STEP_BYTES // 2), np.float32)
+        for offset in range(first * STEP_BYTES, size, cores * STEP_BYTES):
+            step(offset, min(STEP_BYTES, size - offset), buffers)
 
     with ThreadPoolExecutor(cores) as pool:
         list(pool.map(work, range(cores)))

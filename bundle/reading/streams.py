@@ -49,8 +49,7 @@ def streams(
     arrays: Arrays, records: Iterable[Record], budget: int
 ) -> Iterator[tuple[Record, Stream]]:
     """`stream` for each record. Small tensors are read ahead together, up to `budget` bytes."""
-    folder = arrays.fetcher.folder
-    largest = min(budget // 4, STEP_BYTES if folder.local else folder.request_size)
+    largest = min(budget // 4, arrays.fetcher.folder.request_size)
     group: list[tuple[Record, bool]] = []
     size = 0
     for record in records:

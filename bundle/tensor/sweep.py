@@ -1,6 +1,6 @@
 """The engine behind copying, casting, averaging, comparing and summarising.
 
-It goes through streams in steps that fit into a core's cache, on all cores, and in memory that is
+It goes through streams in steps that fit into the cache, on all cores, and in memory that is
 reused. Each thread fetches a step, checksums it and computes with it before it takes the next.
 """
 

@@ -12,6 +12,7 @@ from support.checkpoints import craft, data_of, entry, floats, header, posix_onl
 import bundle
 from bundle.codec.checksum import combine, crc32c, mask
 from bundle.tensor import boxes
+from bundle.tensor.stream import STEP_BYTES
 
 
 def peak_of(call):
@@ -105,6 +106,25 @@ def test_jobs_take_bounded_memory(large, source):
     assert peak_of(lambda: bundle.load(path, **options)) < 128e6 + 32e6
 
 
+@pytest.mark.parametrize("dtype", ["i1", "i4", "i8", "f2", "f4", "c8"])
+def test_tools_take_bounded_memory_on_any_number_of_threads(tmp_path, dtype):
+    a, b, out = (tmp_path / name for name in ("a", "b", "out"))
+    for seed, path in enumerate((a, b)):
+        array = np.random.default_rng(seed).integers(100, size=12_000_000, dtype="i1").astype(dtype)
+        if dtype == "f4":
+            array[::1000] = np.nan
+        bundle.save(path, {"w": array}, durable=False)
+    jobs = [
+        lambda: bundle.diff(a, b, rtol=1e-9, threads=64),
+        lambda: bundle.stats(a, threads=64),
+        lambda: bundle.average([a, b], out, durable=False, threads=64),
+    ]
+    # Of the 200 MB that a tool may take, Python and numpy need about 35.
+    assert max(map(peak_of, jobs)) < 165e6
+    for path in tmp_path.iterdir():
+        os.remove(path)
+
+
 def test_reads_grow_no_faster_than_the_number_of_column_slices(tmp_path, bytes_read):
     counts, column = [], floats(4096, 2)
     for slices in (300, 3000):
@@ -119,7 +139,7 @@ def test_reads_grow_no_faster_than_the_number_of_column_slices(tmp_path, bytes_r
 
 
 def test_the_size_of_reads_does_not_shrink_with_the_number_of_sources(prefix, bytes_read):
-    bundle.save(prefix, {"w": floats(1 << 19)})
+    bundle.save(prefix, {"w": floats(STEP_BYTES // 2)})
     bundle.average([prefix] * 100, prefix.with_name("mean"), durable=False)
     assert len(bytes_read["data"]) == 2 * 100
 
@@ -128,4 +148,4 @@ def test_saving_makes_no_second_copy(prefix):
     array = floats(4000, 4000)
     bundle.save(prefix, {"warm up": 1})
     tensors = {"w": array, "t": array.T}
-    assert peak_of(lambda: bundle.save(prefix, tensors, durable=False, threads=2)) < 10e6
+    assert peak_of(lambda: bundle.save(prefix, tensors, durable=False, threads=2)) < 10 * STEP_BYTES

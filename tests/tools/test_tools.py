@@ -110,7 +110,7 @@ def test_the_format_is_no_difference():
 
 
 def test_stats_agree_with_numpy(saved):
-    finite = np.random.default_rng(0).normal(1000, 3, 500_000).astype(np.float32)
+    finite = np.random.default_rng(0).normal(1000, 3, 1_200_000).astype(np.float32)
     w = np.concatenate([finite, np.array([np.nan, np.nan, -np.inf], np.float32)])
     others = {"huge": [1e308, -1e308], "int": [2**62 + 1, 0], "none": np.zeros(0), "text": "a"}
     (path,) = saved({"w": w, **others})
@@ -205,7 +205,7 @@ def test_stats_of_large_integers(saved):
 @pytest.mark.parametrize("atol", [0, 0.5])
 def test_diff_is_exact(saved, dtype, atol):
     rng = np.random.default_rng(0)
-    a, b = (np.abs(rng.normal(0, 30, 700_000)).astype(dtype) for _ in "ab")
+    a, b = (np.abs(rng.normal(0, 30, 1_200_000)).astype(dtype) for _ in "ab")
     b[b == 0], a[::3] = 1, b[::3]
     gaps = np.abs(a.astype("f8") - b.astype("f8"))
     found = bundle.diff(*saved({"w": a}, {"w": b}), atol=atol).changed["w"]

@@ -14,8 +14,10 @@ from bundle import work
 from bundle.pipeline import Pipeline
 from bundle.reading.arrays import Arrays
 from bundle.storage.local import LocalSink
+from bundle.tensor.stream import STEP_BYTES
 
 PATIENCE = 30
+THREE_STEPS = STEP_BYTES * 2 // 3  # In values of four bytes.
 FORMATS = ["v2", "safetensors", "npz"]
 
 
@@ -146,7 +148,8 @@ def slow_disk(monkeypatch):
 
 
 def mixed():
-    rng, sizes = np.random.default_rng(0), [700_000, 5, 100_000, 0, 9, 300_000, 70_000, 3, 600_000]
+    rng = np.random.default_rng(0)
+    sizes = [THREE_STEPS, 5, 100_000, 0, 9, THREE_STEPS // 2, 70_000, 3, THREE_STEPS - 1]
     return {f"t{number}": rng.random(size, np.float32) for number, size in enumerate(sizes)}
 
 
@@ -170,7 +173,7 @@ def test_threads_change_no_byte_of_a_save(tmp_path, slow_disk, options):
 def test_a_mapping_may_reuse_its_array_for_the_next_tensor(prefix, slow_disk):
     class Refilled:
         def items(self):
-            array = np.empty(700_000, np.float32)
+            array = np.empty(THREE_STEPS, np.float32)
             for number in range(6):
                 array[:] = number
                 yield str(number), array[: 10 if number % 3 == 2 else None]
@@ -181,7 +184,7 @@ def test_a_mapping_may_reuse_its_array_for_the_next_tensor(prefix, slow_disk):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("short_by", [1, 2_500_000, 6_000_000])
+@pytest.mark.parametrize("short_by", [1, 5_000_000, 12_000_000])
 def test_a_write_that_fails_late_keeps_the_old_checkpoint(tmp_path, slow_disk, format, short_by):
     path, tensors = tmp_path / "model", mixed()
     bundle.save(path, {"old": [1]}, format=format)
@@ -194,7 +197,7 @@ def test_a_write_that_fails_late_keeps_the_old_checkpoint(tmp_path, slow_disk, f
 
 
 def test_a_writer_raises_at_the_tensor_whose_write_failed(tmp_path, slow_disk):
-    array = np.zeros(700_000, np.float32)
+    array = np.zeros(THREE_STEPS, np.float32)
     with (
         pytest.raises(ValueError, match="a write failed halfway"),
         bundle.create(tmp_path / "model", threads=4) as writer,
@@ -229,7 +232,7 @@ def test_diff_raises_for_damage_in_the_last_step_of_a_tensor(prefix, name):
 
 
 def test_diff_reports_the_first_damaged_tensor_though_the_next_fails_sooner(tmp_path):
-    path, array = tmp_path / "model", np.zeros(600_000, np.float32)
+    path, array = tmp_path / "model", np.zeros(THREE_STEPS, np.float32)
     bundle.save(path, {"a": array, "b": array}, max_shard_size=array.nbytes)
     first, second = sorted(tmp_path.glob("model.data-*"))
     first.write_bytes(first.read_bytes()[:-1] + b"x")
