@@ -2,7 +2,7 @@
 
     python benchmarks/run.py [speed] [growth] [scale] [writeback] [distributed] [--publish]
 
-It takes about an hour, and needs about 16 GB of memory and as much free disk.
+It takes 30 to 60 minutes, and needs about 16 GB of memory and as much free disk.
 """
 
 import argparse
