@@ -23,8 +23,8 @@ Fetch = Callable[["Scratch"], "NDArray[Any]"]
 _CHUNK_BYTES = 4 << 20
 
 STEP_BYTES = 2 << 20
-"""How much a thread works on at a time. It stays in the cache, and with less the threads would
-spend too long on handing the interpreter's lock to each other."""
+"""How much a thread works on at a time. More would not stay in the cache. With less, the threads
+would spend too long waiting for the interpreter's lock."""
 
 # A source that must be decoded holds what is claimed from it, so many sources take smaller steps.
 _MOST_CLAIMED, _LEAST_STEP = 8 << 20, 32 << 10

@@ -165,7 +165,7 @@ def _compare_objects(a: Stream, b: Stream, meter: Meter) -> Change:
     return Change(differing, prod(a.shape), None, None)
 
 
-_Step = tuple[int, float, float, float, float]
+_Step = tuple[distances.Distance, float, float]
 """The distance between some values, and the norm of each side."""
 
 
@@ -179,13 +179,14 @@ def _compare_step(
     y: NDArray[Any],
 ) -> _Step:
     norms = norm(a, scratch, x), norm(b, scratch, y)
-    return *distances.between(a, b, rtol, atol, scratch, x, y), *norms
+    return distances.between(a, b, rtol, atol, scratch, x, y), *norms
 
 
 def _note_numbers(result: Diff, name: str, size: int, collect: Callable[[], list[_Step]]) -> None:
     """Enter how a tensor's values differ, if they do, and by what share its norm has grown."""
-    differing, max_abs, max_rel, *norms = zip((*distances.NONE, 0.0, 0.0), *collect(), strict=True)
-    if any(differing):
-        result.changed[name] = Change(sum(differing), size, max(max_abs), max(max_rel))
+    parts, *norms = zip((distances.NONE, 0.0, 0.0), *collect(), strict=True)
+    differing, max_abs, max_rel = distances.joined(parts)
+    if differing:
+        result.changed[name] = Change(differing, size, max_abs, max_rel)
         before, after = map(joined, norms)
         result.norm_changes[name] = after / before - 1 if before else after * inf

@@ -1,6 +1,6 @@
 """How far apart two arrays of numbers are. The results are those of arithmetic in float64."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from math import gcd, isfinite
 from typing import Any, NamedTuple
 
@@ -21,7 +21,8 @@ _MOST_ROWS = 16
 # Values that have changed nearly always differ within this many, so looking there first saves
 # comparing all their bytes.
 _GLANCE = 64
-# Arithmetic in 64 bits needs about ten arrays on each thread, so it takes this many values at once.
+# Arithmetic in 64 bits needs about ten arrays. To bound them, it takes only this many values at a
+# time.
 _WIDE_STEP = 1 << 17
 
 
@@ -56,8 +57,14 @@ def between(
             return found
         parts, in_use = [], scratch.in_use
         for start in range(0, len(x), _WIDE_STEP):
-            part, scratch.in_use = slice(start, start + _WIDE_STEP), in_use
+            scratch.in_use = in_use  # Each part reuses the memory of the one before.
+            part = slice(start, start + _WIDE_STEP)
             parts.append(_in_64_bits(kinds, rtol, atol, scratch, x[part], y[part]))
+    return joined(parts)
+
+
+def joined(parts: Iterable[Distance]) -> Distance:
+    """The distance between two arrays, from the distances between their parts."""
     differing, max_abs, max_rel = zip(*parts, strict=True)
     return Distance(sum(differing), max(max_abs), max(max_rel))
 

@@ -20,6 +20,7 @@ def norm(type: DataType, scratch: Scratch, values: NDArray[Any]) -> float:
     """The norm of flat values. It is NaN if any of them is, and else infinite if any of them is."""
     in_use = scratch.in_use
     with np.errstate(all="ignore"):
+        # Integers go straight to float64, since a stop at int64 would take one more array.
         if type.kind in ("float", "complex"):
             values = real_values(type, scratch, values)
         if values.dtype != np.float32:
