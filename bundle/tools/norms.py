@@ -20,7 +20,7 @@ def norm(type: DataType, scratch: Scratch, values: NDArray[Any]) -> float:
     """The norm of flat values. It is NaN if any of them is, and else infinite if any of them is."""
     in_use = scratch.in_use
     with np.errstate(all="ignore"):
-        # Integers go straight to float64, since a stop at int64 would take one more array.
+        # Integers go straight to float64, since a stop at int32 would take one more array.
         if type.kind in ("float", "complex"):
             values = real_values(type, scratch, values)
         if values.dtype != np.float32:
@@ -43,9 +43,9 @@ def real_values(type: DataType, scratch: Scratch, values: NDArray[Any]) -> NDArr
     if type.kind == "complex":
         magnitudes: NDArray[Any] = np.abs(scratch.cast(values, np.complex128))
         return magnitudes
-    if type.kind == "float":
-        return values if type.width >= 4 else scratch.cast(values, np.float32)
-    return values if type.width == 8 else scratch.cast(values, np.int64)
+    if type.width >= 4:
+        return values
+    return scratch.cast(values, np.float32 if type.kind == "float" else np.int32)
 
 
 def sum_of_squares(values: NDArray[Any]) -> float:

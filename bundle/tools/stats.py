@@ -168,19 +168,23 @@ def _spread_of(
             return _Spread(0, 0.0, 0.0, np.zeros(_BINS, np.intp))
         if values.dtype.kind != "f":
             above = scratch.array(values.dtype, size)
-            values = np.subtract(values, values.dtype.type(origin), out=above).view(np.uint64)
+            np.subtract(values, values.dtype.type(origin), out=above)
+            values = above.view(f"u{above.itemsize}")
         elif exponent:
             values = np.ldexp(values, -exponent, out=scratch.array(np.float64, size))
         (low, high), wide = limits, scratch.array(np.float64, size)
         wide[:] = values
+        mean = float(wide.mean())
+        squares = sum_of_squares(wide) - (of_mean := size * mean**2)
+        # That subtraction loses digits if it takes away most of the sum. Weights lie around zero,
+        # so they seldom need the slower way.
+        if squares < of_mean:
+            wide -= mean
+            squares = sum_of_squares(wide)
+            wide[:] = values  # Filling one array twice is faster than keeping two in the cache.
         wide -= low
         wide *= _BINS / (high - low or 1)
-        histogram = _count(scratch.cast(wide, np.uint8))
-        # Filling one array twice is faster than keeping two in the cache.
-        wide[:] = values
-        mean = float(wide.mean())
-        wide -= mean
-        return _Spread(size, mean, sum_of_squares(wide), histogram)
+        return _Spread(size, mean, squares, _count(scratch.cast(wide, np.uint8)))
 
 
 def _count(bins: NDArray[np.uint8]) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """`average`, `diff`, `stats` and trees."""
 
+import statistics
 from collections import namedtuple
 
 import ml_dtypes
@@ -188,6 +189,26 @@ def test_the_files_of_one_checkpoint_count_once(tmp_path, prefix):
     assert (len(used), bundle.load(prefix)) == (3, {"w": 3, "step": 900})
     bundle.average([tmp_path / f"run/model-{step}" for step in (800, 800, 1000)], prefix)
     assert bundle.load(prefix) == {"w": 2, "step": 1000}
+
+
+@pytest.mark.parametrize("centre", [0, 0.99, 1.01, 30, -1e6])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_spread_is_exact_however_far_the_values_are_from_zero(saved, dtype, centre):
+    array = np.random.default_rng(0).normal(centre, 1, 5000).astype(dtype)
+    found = bundle.stats(*saved({"w": array}))["w"]
+    # The standard library computes this in fractions.
+    assert found.std == pytest.approx(statistics.pstdev(array.tolist()), rel=1e-14, abs=0)
+    assert found.histogram == tuple(np.histogram(array.astype("f8"), 16)[0])
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4"])
+def test_stats_over_the_whole_range_of_an_integer_type(saved, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = [low, low + 1, high, high - 1, high]
+    found = bundle.stats(*saved({"w": np.array(values, dtype)}))["w"]
+    assert (found.min, found.max, found.histogram) == (low, high, (2, *[0] * 14, 3))
+    expected = statistics.mean(values), statistics.pstdev(values)
+    assert (found.mean, found.std) == pytest.approx(expected, rel=1e-14)
 
 
 def test_stats_of_large_integers(saved):
