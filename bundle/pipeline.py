@@ -40,7 +40,7 @@ class Pipeline:
     """
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
+        self.threads = threads
         self._room = (threads + _LEAD) * _TASK_ROOM
         # `with` goes to the lock itself. Ctrl-C in a condition's own `with` can leave it locked.
         self._lock = threading.RLock()
@@ -66,7 +66,7 @@ class Pipeline:
         """Start `count` tasks, which are drawn as there is room. Some may still run afterwards."""
         # A thread takes long to start, so there are never more than there have been tasks.
         self._tasks_so_far += count
-        helpers = min(self._tasks_so_far, self._threads) - 1
+        helpers = min(self._tasks_so_far, self.threads) - 1
         if helpers < 1:
             for task in tasks:
                 task()()

@@ -42,7 +42,9 @@ def stream(arrays: Arrays, record: Record, budget: int) -> Stream:
             else:
                 yield from _decoded(arrays, record, max(step, 1))
 
-    return Stream(record.type, record.shape, record.nbytes, chunks)
+    if isinstance(record, Entry):
+        return Stream(record.type, record.shape, record.nbytes, chunks)
+    return Stream.of_buffer(record.type, record.shape, record.nbytes, chunks)
 
 
 def streams(
@@ -84,7 +86,7 @@ def _read_ahead(
 class _RawCursor(Cursor):
     """Reads a raw entry straight into the consumer's buffers, on the consumer's threads."""
 
-    holds_claims = False
+    holding = 0
 
     def __init__(self, arrays: Arrays, entry: Entry) -> None:
         super().__init__()
@@ -94,6 +96,9 @@ class _RawCursor(Cursor):
         self._shard = arrays.fetcher.format.shard(entry.shard_id)
         self._is_checked = arrays.fetcher.is_checked(entry)
         self._position = 0
+        # Steps that come in order continue one checksum, since thousands of slices may be open at
+        # once. From the first that comes too early, each step keeps a checksum of its own.
+        self._crc = self._in_order = 0
         self._crcs: dict[int, tuple[int, int]] = {}
         self.step_bytes = max(STEP_BYTES, arrays.fetcher.folder.request_size)
 
@@ -107,7 +112,10 @@ class _RawCursor(Cursor):
         data = buffer.view("u1").data
         with self._shard.reading() as file:
             file.read_into(self._entry.offset + start, data)
-        if self._is_checked:
+        if self._is_checked and start == self._in_order:
+            self._crc = crc32c(data, self._crc)
+            self._in_order += len(data)
+        elif self._is_checked:
             self._crcs[start] = crc32c(data), len(data)
         return buffer
 
@@ -115,7 +123,7 @@ class _RawCursor(Cursor):
         if not self._is_checked:
             self._shard.check_unchanged()
             return
-        crc = 0
+        crc = self._crc
         for _, (part, size) in sorted(self._crcs.items()):
             crc = combine(crc, part, size)
         if mask(crc) != self._entry.crc32c:
@@ -132,7 +140,10 @@ def _decoded(arrays: Arrays, entry: Entry, step: int) -> Iterator[NDArray[Any]]:
 
 
 def _joined(arrays: Arrays, record: Sliced, step: int) -> Iterator[NDArray[Any]]:
-    """Row-major order in the tensor is row-major order in each slice, so every slice can stream."""
+    """Row-major order in the tensor is row-major order in each slice, so every slice can stream.
+
+    The chunks lie in one buffer, which is filled again and again, since it may be large.
+    """
     if 0 in record.shape:
         return
     cursors: dict[Entry, Cursor] = {}
@@ -156,5 +167,4 @@ def _joined(arrays: Arrays, record: Sliced, step: int) -> Iterator[NDArray[Any]]
             block[boxes.as_index(part, box)] = values
             if boxes.far_corner(part) == boxes.far_corner(entry.extent):
                 cursors.pop(entry).finish()
-        # The buffer may be large, so there is only one, and the consumer gets copies.
-        yield from (flat[at : at + length].copy() for at in range(0, len(flat), length))
+        yield from (flat[at : at + length] for at in range(0, len(flat), length))

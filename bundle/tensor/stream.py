@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 Fetch = Callable[["Scratch"], "NDArray[Any]"]
-"""Gives values that were claimed from a cursor. They may lie in the scratch memory."""
+"""Gives values that were claimed from a cursor, once. They may lie in the scratch memory."""
 
 _CHUNK_BYTES = 4 << 20
 
@@ -26,8 +26,10 @@ STEP_BYTES = 2 << 20
 """How much a thread works on at a time. More would not stay in the cache. With less, the threads
 would spend too long waiting for the interpreter's lock."""
 
-# A source that must be decoded holds what is claimed from it, so many sources take smaller steps.
-_MOST_CLAIMED, _LEAST_STEP = 8 << 20, 32 << 10
+# A source that must be decoded holds what is claimed from it. So with many such sources, or many
+# threads that each claim from them, the steps are smaller.
+_MOST_CLAIMED, _LEAST_STEP = 4 << 20, 32 << 10
+_MOST_REQUESTED = 8 << 20
 
 
 class Stream(NamedTuple):
@@ -60,10 +62,22 @@ class Stream(NamedTuple):
         return cls(type, shape, prod(shape) * type.width, chunks, start)
 
     @classmethod
+    def of_buffer(
+        cls, type: DataType, shape: Shape, nbytes: int, views: Callable[[], Iterable[NDArray[Any]]]
+    ) -> Stream:
+        """Stream chunks that are each valid only until the next. The consumer gets copies."""
+
+        def chunks() -> Iterator[NDArray[Any]]:
+            return (view.copy() for view in views())
+
+        return cls(type, shape, nbytes, chunks, lambda: _Copying(views(), type))
+
+    @classmethod
     def of_array(cls, type: DataType, array: NDArray[Any]) -> Stream:
         """Stream an array from where it is. Only odd layouts are copied, a chunk at a time."""
         if type.width and array.dtype is type.dtype and array.flags.c_contiguous:
-            return cls(type, array.shape, array.nbytes, [array.ravel()].copy)
+            chunks = [array.ravel()].copy
+            return cls(type, array.shape, array.nbytes, chunks, lambda: _InMemory(chunks()))
         return cls(type, array.shape, array.nbytes, partial(_converted, type, array))
 
 
@@ -143,8 +157,8 @@ class Cursor:
 
     step_bytes = STEP_BYTES
     """How much is best claimed at a time."""
-    holds_claims = True
-    """Whether values take up memory from when they are claimed, and not only when fetched."""
+    holding = 1
+    """How many arrays a claim keeps in memory even before it is fetched."""
 
     def __init__(self, chunks: Iterable[NDArray[Any]] = ()) -> None:
         self._chunks = iter(chunks)
@@ -177,16 +191,44 @@ class Cursor:
             pass
 
 
+def step_bytes(cursors: Sequence[Cursor], threads: int) -> int:
+    """How much each of some threads should claim at a time from each of the cursors."""
+    best = max(cursor.step_bytes for cursor in cursors)
+    # A remote source asks for larger steps, which only a few threads can afford.
+    best = min(best, max(_MOST_REQUESTED // threads, STEP_BYTES))
+    holding = threads * sum(cursor.holding for cursor in cursors)
+    return min(best, max(_MOST_CLAIMED // holding, _LEAST_STEP)) if holding else best
+
+
+class _InMemory(Cursor):
+    """Claims are views of an array that is there anyway."""
+
+    holding = 0
+
+
+class _Copying(Cursor):
+    """Copies just what is taken, before the next chunk overwrites it."""
+
+    def __init__(self, views: Iterable[NDArray[Any]], type: DataType) -> None:
+        super().__init__(views)
+        self._type = type
+
+    def take(self, count: int) -> NDArray[Any]:
+        import numpy as np
+
+        values, at = np.empty(count, self._type.dtype), 0
+        for part in self._parts(count):
+            values[at : at + len(part)] = part
+            at += len(part)
+        return values
+
+
 class Section(Cursor):
     """The next stretch of another cursor's values. That cursor's owner finishes it."""
 
     def __init__(self, whole: Cursor) -> None:
         super().__init__()
-        self._whole, self.step_bytes, self.holds_claims = (
-            whole,
-            whole.step_bytes,
-            whole.holds_claims,
-        )
+        self._whole, self.step_bytes, self.holding = whole, whole.step_bytes, whole.holding
 
     def claim(self, count: int) -> Fetch:
         return self._whole.claim(count)
@@ -200,9 +242,8 @@ class Computed(Cursor):
     ) -> None:
         super().__init__()
         self._sources, self._compute = [source.cursor() for source in sources], compute
-        best = max(source.step_bytes for source in self._sources)
-        holding = sum(source.holds_claims for source in self._sources)
-        self.step_bytes = min(best, max(_MOST_CLAIMED // (holding or 1), _LEAST_STEP))
+        self.step_bytes = max(source.step_bytes for source in self._sources)
+        self.holding = sum(source.holding for source in self._sources)
 
     def claim(self, count: int) -> Fetch:
         fetches = [source.claim(count) for source in self._sources]

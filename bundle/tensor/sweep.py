@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from bundle import work
 from bundle.pipeline import Action, Pipeline
-from bundle.tensor.stream import Fetch, Scratch, Stream, steps
+from bundle.tensor.stream import Fetch, Scratch, Stream, step_bytes, steps
 from bundle.work import Meter
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class Sweeper(Pipeline):
         """
         cursors = [stream.cursor() for stream in streams]
         width = max(_LEAST_WIDTH, *(stream.type.width for stream in streams))
-        step = max(cursor.step_bytes for cursor in cursors) // width
+        step = step_bytes(cursors, self.threads) // width
         size, stored_width = prod(streams[0].shape), streams[0].type.width
         results: dict[int, T] = {}
 

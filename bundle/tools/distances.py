@@ -23,7 +23,7 @@ _MOST_ROWS = 16
 _GLANCE = 64
 # Arithmetic in 64 bits needs about ten arrays. To bound them, it takes only this many values at a
 # time.
-_WIDE_STEP = 1 << 17
+_WIDE_STEP = 1 << 16
 
 
 class Distance(NamedTuple):

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import tracemalloc
+from contextlib import nullcontext
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from support.checkpoints import craft, data_of, entry, floats, header, posix_onl
 import bundle
 from bundle.codec.checksum import combine, crc32c, mask
 from bundle.tensor import boxes
-from bundle.tensor.stream import STEP_BYTES
+from bundle.tensor.stream import STEP_BYTES, Scratch
 
 
 def peak_of(call):
@@ -125,6 +127,39 @@ def test_tools_take_bounded_memory_on_any_number_of_threads(tmp_path, dtype):
         os.remove(path)
 
 
+def test_tools_take_bounded_memory_for_thousands_of_column_slices(prefix):
+    columns = np.random.default_rng(0).integers(100, size=(4000, 4096, 1), dtype="i4")
+    a, b = prefix, prefix.with_name("other")
+    for shift, path in enumerate((a, b)):
+        with bundle.create(path, durable=False) as out:
+            for number, column in enumerate(columns):
+                out.write_slice("w", column + shift, (0, number), (4096, 4000))
+    # Threads leave gaps in their heaps that tracemalloc does not see, so these bounds are lower.
+    assert peak_of(lambda: bundle.diff(a, b, threads=64)) < 130e6
+    assert peak_of(lambda: bundle.stats(a, threads=64)) < 90e6
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+@pytest.mark.parametrize("damaged", [None, 0, 1, 2])
+def test_steps_are_checksummed_in_whatever_order_they_are_fetched(prefix, order, damaged):
+    bundle.save(prefix, {"w": (array := floats(3, 5))}, durable=False)
+    if damaged is not None:
+        data = bytearray(data_of(prefix).read_bytes())
+        data[20 * damaged] ^= 1
+        data_of(prefix).write_bytes(data)
+    with bundle.open(prefix) as checkpoint:
+        cursor = checkpoint["w"]._stream().cursor()
+        fetches = [cursor.claim(5) for _ in range(3)]
+        for step in order:
+            assert same(fetches[step](Scratch()), array[step]) == (step != damaged)
+        with (
+            nullcontext()
+            if damaged is None
+            else pytest.raises(bundle.CorruptError, match="checksum")
+        ):
+            cursor.finish()
+
+
 def test_reads_grow_no_faster_than_the_number_of_column_slices(tmp_path, bytes_read):
     counts, column = [], floats(4096, 2)
     for slices in (300, 3000):
@@ -142,6 +177,14 @@ def test_the_size_of_reads_does_not_shrink_with_the_number_of_sources(prefix, by
     bundle.save(prefix, {"w": floats(STEP_BYTES // 2)})
     bundle.average([prefix] * 100, prefix.with_name("mean"), durable=False)
     assert len(bytes_read["data"]) == 2 * 100
+
+
+@pytest.mark.parametrize("threads", [2, 8])
+def test_many_threads_make_smaller_requests(prefix, web, threads):
+    bundle.save(prefix, {"w": floats(STEP_BYTES)}, durable=False)
+    found = bundle.stats(f"{web.url}/{prefix.name}", threads=threads)
+    assert max(web.data_sent()) == {2: 2 * STEP_BYTES, 8: STEP_BYTES}[threads]
+    assert found["w"].histogram == bundle.stats(prefix)["w"].histogram
 
 
 def test_saving_makes_no_second_copy(prefix):
