@@ -53,13 +53,16 @@ def cli(capsys):
 def bytes_read(monkeypatch):
     """The size of each read from a local file, by the kind of file: "index" or "data"."""
     sizes = {"index": [], "data": []}
-    read, read_into = LocalFile.read, LocalFile.read_into
+    read, read_joined, read_into = LocalFile.read, LocalFile.read_joined, LocalFile.read_into
 
-    def note(file, size):
-        sizes["data" if ".data-" in file._raw.name else "index"].append(size)
+    def note(file, *more):
+        sizes["data" if ".data-" in file._raw.name else "index"].extend(more)
 
-    if hasattr(os, "pread"):  # Without it, `read` calls `read_into`.
+    if hasattr(os, "pread"):  # Without it, these two end up in `read_into`.
         monkeypatch.setattr(LocalFile, "read", lambda f, at, n: note(f, n) or read(f, at, n))
+        monkeypatch.setattr(
+            LocalFile, "read_joined", lambda f, at, n: note(f, *n) or read_joined(f, at, n)
+        )
     monkeypatch.setattr(
         LocalFile, "read_into", lambda f, at, b: note(f, len(b)) or read_into(f, at, b)
     )

@@ -80,17 +80,21 @@ def _row_reads(
     # Where each run, and each row, would lie if all runs were laid end to end.
     places = np.cumsum(sizes) - sizes
     row_places = offsets - np.repeat(starts - places, ends - firsts)
+    # As a rule, the runs then form a plain table: the wanted rows, with some others between them.
+    is_table = size == out[0, ...].nbytes and not (row_places % size).any()
 
     def read(run: int, stop: int) -> None:
-        data = b"".join(map(file.read, starts[run:stop].tolist(), sizes[run:stop].tolist()))
+        data = file.read_joined(starts[run:stop].tolist(), sizes[run:stop].tolist())
         rows, width = slice(firsts[run], ends[stop - 1]), out.itemsize
-        part = out[rows]
-        if len(data) == part.nbytes:
-            part[...] = np.ndarray(part.shape, out.dtype, data)
+        positions = row_places[rows] - places[run]
+        if is_table:
+            table = np.frombuffer(data, out.dtype).reshape(-1, *out.shape[1:])
+            # No position needs clipping, but in its default mode `take` makes one more copy.
+            table.take(positions // size, axis=0, out=out[rows], mode="clip")
         else:
             shape = ((len(data) - size) // width + 1, *out.shape[1:])
             row_at_each_element = np.ndarray(shape, out.dtype, data, 0, (width, *strides))
-            part[...] = row_at_each_element[(row_places[rows] - places[run]) // width]
+            out[rows] = row_at_each_element[positions // width]
 
     # Remote runs go side by side. A local one is too quick to be worth a task of its own.
     batches = places // (folder.request_size // 4 if folder.local else 1)

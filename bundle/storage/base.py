@@ -55,6 +55,10 @@ class File(ABC):
         """Fill a buffer, as `read` would."""
         buffer[:] = self.read(offset, len(buffer))
 
+    def read_joined(self, offsets: Sequence[int], sizes: Sequence[int]) -> bytes:
+        """What `read` gives for each offset and size, laid end to end."""
+        return b"".join(map(self.read, offsets, sizes))
+
     @abstractmethod
     def changed(self) -> bool:
         """Whether reads may have returned the bytes of another version."""

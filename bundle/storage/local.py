@@ -11,10 +11,11 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import repeat
 from typing import Any
 
 from bundle.errors import CheckpointReplacedError
@@ -84,6 +85,16 @@ class LocalFile(File):
             self.read_into(offset + len(data), rest)
             data += rest
         return data
+
+    def read_joined(self, offsets: Sequence[int], sizes: Sequence[int]) -> bytes:
+        # For short reads, a Python function around each one is a good part of the cost. So they go
+        # straight to the system, and `read` is left to complete or explain any that fall short.
+        if hasattr(os, "pread"):
+            with suppress(OSError):
+                data = b"".join(map(os.pread, repeat(self._raw.fileno()), sizes, offsets))
+                if len(data) == sum(sizes):
+                    return data
+        return super().read_joined(offsets, sizes)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while len(buffer):

@@ -1,10 +1,12 @@
 """Rows by id. `test_properties.py` compares generated cases with numpy."""
 
+import errno
+import os
 import tracemalloc
 
 import numpy as np
 import pytest
-from support.checkpoints import flip_tensor, floats, same
+from support.checkpoints import data_of, flip_tensor, floats, same
 
 import bundle
 
@@ -60,6 +62,39 @@ def test_rows_are_checked(prefix):
     flip_tensor(prefix, "table")
     with pytest.raises(bundle.CorruptError, match="checksum"):
         bundle.open(prefix)["table"][IDS]
+
+
+@pytest.mark.parametrize("columns", [np.s_[:], np.s_[:16], np.s_[3:8], np.s_[::2], 5])
+def test_rows_between_the_wanted_ones_are_dropped(table, columns):
+    ids = np.random.default_rng(0).integers(0, len(TABLE), 5000)
+    assert same(table[ids, columns], TABLE[ids, columns])
+
+
+@pytest.mark.skipif(not hasattr(os, "pread"), reason="this system has no pread")
+def test_short_reads_of_rows_are_completed(table, monkeypatch):
+    pread = os.pread
+    monkeypatch.setattr(os, "pread", lambda file, size, at: pread(file, min(size, 100), at))
+    assert same(table[IDS], TABLE[IDS])
+
+
+@pytest.mark.skipif(not hasattr(os, "pread"), reason="this system has no pread")
+def test_a_failed_read_of_rows_is_explained(table, monkeypatch):
+    def stale(*arguments):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    table.read()
+    monkeypatch.setattr(os, "pread", stale)
+    with pytest.raises(bundle.CheckpointReplacedError):
+        table[IDS]
+
+
+def test_rows_of_a_file_that_was_cut_after_its_check_are_refused(prefix):
+    bundle.save(prefix, {"table": TABLE})
+    with bundle.open(prefix) as checkpoint:
+        checkpoint["table"][IDS]
+        os.truncate(data_of(prefix), TABLE.nbytes // 2)
+        with pytest.raises(bundle.CheckpointReplacedError):
+            checkpoint["table"][IDS]
 
 
 def test_a_remote_row_takes_one_request(prefix, web):
