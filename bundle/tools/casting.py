@@ -31,7 +31,8 @@ class _Limits(NamedTuple):
     """Whether larger numbers become the greatest, and not infinite or NaN."""
     size_mask: int
     """The bits of a number that are not its sign. They sort as the sizes of numbers do."""
-    greatest_bits: int
+    edge: int
+    """One less than a power of two. The last `edge` sizes hold the greatest, infinity and NaN."""
 
 
 @cache
@@ -41,20 +42,21 @@ def _limits(type: DataType) -> _Limits:
     info = ml_dtypes.finfo(type.dtype)
     with np.errstate(all="ignore"):
         saturates = bool(np.isfinite(np.array(np.inf).astype(type.dtype)))
-    return _Limits(
-        float(info.smallest_subnormal),
-        float(info.max),
-        saturates,
-        size_mask=(1 << info.bits - 1) - 1,
-        greatest_bits=int(np.array(info.max, type.dtype).view(f"u{type.width}")),
-    )
+    size_mask = (1 << info.bits - 1) - 1
+    from_greatest = size_mask + 1 - int(np.array(info.max, type.dtype).view(f"u{type.width}"))
+    edge = (1 << from_greatest.bit_length()) - 1
+    return _Limits(float(info.smallest_subnormal), float(info.max), saturates, size_mask, edge)
 
 
 def _is_well_inside(limits: _Limits, scratch: Scratch, cast: NDArray[Any]) -> bool:
-    """Whether no number is zero, the greatest of its type, infinite or NaN."""
+    """Whether no number is zero, near the greatest of its type, infinite or NaN."""
+    # The addition wraps the last sizes round, so that they and zero are the ones that the mask
+    # clears. `min` and `max` would be plainer, but on some Xeons their AVX-512 instructions slow
+    # the next cast by a third.
     bits = cast.view(f"u{cast.itemsize}")
-    sizes = np.bitwise_and(bits, limits.size_mask, out=scratch.array(bits.dtype, len(bits)))
-    return bool(sizes.min() > 0 and sizes.max() < limits.greatest_bits)
+    marks = np.add(bits, limits.edge, out=scratch.array(bits.dtype, len(bits)))
+    marks &= limits.size_mask - limits.edge
+    return bool(np.count_nonzero(marks) == len(marks))
 
 
 class Cast:

@@ -27,6 +27,8 @@ from support.checkpoints import (
 import bundle
 from bundle import dtypes
 from bundle.formats.safetensors import CODES
+from bundle.tensor.stream import Scratch
+from bundle.tools import casting
 
 KERAS, TYPES = FIXTURES / "keras", FIXTURES / "types"
 PLAIN = {
@@ -283,6 +285,26 @@ def test_a_lone_loss_among_ordinary_values_is_reported(tmp_path, source):
                 is_rounded = np.isfinite(after) and target.name != "float4_e2m1fn"
                 overflows |= {} if is_kept or is_rounded else {name: 1}
         assert (result.overflows, result.underflows) == (overflows, underflows), target.name
+
+
+@pytest.mark.parametrize("type", FLOATS, ids=lambda type: type.name)
+def test_the_quick_look_at_a_cast_passes_nothing_that_may_be_a_loss(type):
+    info = ml_dtypes.finfo(type.dtype)
+    greatest, unsigned = float(info.max), f"u{type.width}"
+    if type.width <= 2:
+        codes = np.arange(1 << info.bits).astype(unsigned)
+    else:
+        edges = np.array([0, greatest / 2, greatest, np.inf, np.nan, 1], type.dtype)
+        codes = np.r_[edges, -edges].view(unsigned)
+        codes = np.r_[codes - 1, codes, codes + 1]
+    limits, scratch = casting._limits(type), Scratch()
+    for value in codes.view(type.dtype).reshape(-1, 1):
+        scratch.in_use, size = 0, abs(float(value[0]))
+        if casting._is_well_inside(limits, scratch, value):
+            assert 0 < size < greatest
+        else:
+            # Ordinary numbers must pass, or every cast would take the slow way.
+            assert not 0 < size <= greatest / 2
 
 
 def extents(path, name="grid"):
