@@ -21,6 +21,7 @@ Fetch = Callable[["Scratch"], "NDArray[Any]"]
 """Gives values that were claimed from a cursor, once. They may lie in the scratch memory."""
 
 _CHUNK_BYTES = 4 << 20
+_CACHE_LINE = 64
 
 STEP_BYTES = 2 << 20
 """How much a thread works on at a time. More would not stay in the cache. With less, the threads
@@ -112,6 +113,14 @@ def steps(total: int, step: int) -> Iterator[int]:
     return (min(step, total - start) for start in range(0, total, step))
 
 
+def _aligned(size: int) -> NDArray[np.uint8]:
+    """Bytes that start on a cache line, so that no vector instruction has to touch two."""
+    import numpy as np
+
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+
+
 class Scratch:
     """Memory for one step of work, which the next step uses again."""
 
@@ -126,9 +135,9 @@ class Scratch:
 
         size = count * np.dtype(dtype).itemsize
         if self.in_use == len(self._blocks):
-            self._blocks.append(np.empty(size, np.uint8))
+            self._blocks.append(_aligned(size))
         elif len(self._blocks[self.in_use]) < size:
-            self._blocks[self.in_use] = np.empty(size, np.uint8)
+            self._blocks[self.in_use] = _aligned(size)
         self.in_use += 1
         return self._blocks[self.in_use - 1][:size].view(dtype)
 
@@ -142,7 +151,7 @@ class Scratch:
 
     def own(self, values: NDArray[Any]) -> NDArray[Any]:
         """Flat values in this memory, where nobody else can change them."""
-        if any(values.base is block for block in self._blocks):
+        if any(values.base is block.base for block in self._blocks):
             return values
         result = self.array(values.dtype, len(values))
         result[:] = values

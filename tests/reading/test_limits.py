@@ -192,3 +192,15 @@ def test_saving_makes_no_second_copy(prefix):
     bundle.save(prefix, {"warm up": 1})
     tensors = {"w": array, "t": array.T}
     assert peak_of(lambda: bundle.save(prefix, tensors, durable=False, threads=2)) < 10 * STEP_BYTES
+
+
+def test_scratch_arrays_start_on_a_cache_line_and_only_others_are_copied():
+    scratch = Scratch()
+    for count in (1, 7, 100_000):
+        ours, theirs = scratch.array(np.float32, count), floats(count)
+        assert (len(ours), ours.ctypes.data % 64) == (count, 0)
+        assert scratch.own(ours) is ours
+        for outside in (theirs, theirs[:]):
+            copy = scratch.own(outside)
+            assert same(copy, theirs)
+            assert not np.shares_memory(copy, theirs)
