@@ -5,6 +5,7 @@ import gc
 import hashlib
 import multiprocessing
 import os
+import random
 import re
 import statistics
 import time
@@ -94,14 +95,21 @@ def race(contenders, rounds):
         firsts[name], digests[name] = pipes[name].recv()
     _check(digests)
     times = {name: [] for name in contenders}
+    # In a fixed order, something that the system does every few seconds can keep hitting one.
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, pipe in pipes.items():
+        for name, pipe in order.sample(list(pipes.items()), len(pipes)):
             pipe.send(True)
             times[name].append(pipe.recv())
     for name, pipe in pipes.items():
         pipe.send(False)
         processes[name].join()
     return {name: Timing(statistics.median(times[name]), firsts[name].peak) for name in contenders}
+
+
+def long_race(contenders, rounds):
+    """`race` for jobs that write. Some of their runs take twice as long, so they need more."""
+    return race(contenders, 3 * rounds)
 
 
 def race_afresh(contenders, rounds):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jobs
 import prototypes
 import tool_jobs as tools
-from harness import race, race_afresh
+from harness import long_race, race, race_afresh
 
 TF, SAFE, SCRIPT = "TensorFlow", "safetensors", "a script"
 
@@ -45,8 +45,11 @@ def _cast(job):
     return partial(job, cast="bfloat16")
 
 
-def _tool(title, ours, script, target, bare):
-    return Row(title, "gpt2", ours, [Peer(SCRIPT, [script], target)], bare)
+def _tool(title, ours, script, target, bare, race=race):
+    return Row(title, "gpt2", ours, [Peer(SCRIPT, [script], target)], bare, race)
+
+
+_writing_tool = partial(_tool, race=long_race)
 
 
 def _rows(title, workload):
@@ -67,26 +70,31 @@ ROWS = [
         _cold(prototypes.load),
     ),
     Row("Verify it", "gpt2", jobs.our_verify, [_tf_load(3)], prototypes.verify),
-    Row("Save it", "gpt2", jobs.our_save, [_tf_save(2.3), _safe_save(1)], prototypes.save),
+    Row(
+        "Save it", "gpt2", jobs.our_save, [_tf_save(2.3), _safe_save(1)], prototypes.save, long_race
+    ),
     Row(
         "Save it, durable",
         "gpt2",
         partial(jobs.our_save, durable=True),
         [Peer("a write and a sync", [partial(jobs.plain_write, durable=True)], 0.9)],
+        race=long_race,
     ),
     _tool("`diff`, all values changed", tools.our_diff, tools.script_diff, 1.2, prototypes.diff),
     _tool("`stats`", tools.our_stats, tools.script_stats, 2, prototypes.stats),
-    _tool(
+    _writing_tool(
         "`convert` to safetensors", tools.our_convert, tools.script_convert, 2, prototypes.convert
     ),
-    _tool(
+    _writing_tool(
         "`convert`, cast to bfloat16",
         _cast(tools.our_convert),
         _cast(tools.script_convert),
         1.5,
         _cast(prototypes.convert),
     ),
-    _tool("`average` of three", tools.our_average, tools.script_average, 1.3, prototypes.average),
+    _writing_tool(
+        "`average` of three", tools.our_average, tools.script_average, 1.3, prototypes.average
+    ),
     Row("Load it from `.h5`", "gpt2", tools.our_h5, [Peer("h5py", [tools.h5py_load])]),
     Row("Load it from a frozen graph", "gpt2", tools.our_frozen, [Peer(TF, [tools.tf_frozen])]),
     Row("`ls` of it, whole process", "gpt2", jobs.our_ls, [Peer(TF, [jobs.tf_ls], 20)]),
