@@ -108,7 +108,7 @@ def race(contenders, rounds):
 
 
 def long_race(contenders, rounds):
-    """`race` for jobs that write. Some of their runs take twice as long, so they need more."""
+    """`race` with three times the rounds, for jobs of which some runs take twice as long."""
     return race(contenders, 3 * rounds)
 
 

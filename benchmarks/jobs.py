@@ -189,14 +189,16 @@ def safetensors_save(folder, workload):
     return Job(partial(save_file, _data(workload), path), clear, lambda _: load_file(path))
 
 
-def plain_write(folder, workload, durable=False):
-    """One plain write of the bytes of each file."""
+def plain_write(folder, workload, durable=False, reserve=False):
+    """One plain write of the bytes of each file, perhaps with its space claimed first."""
     path, clear = scratch(folder)
     contents = [np.fromfile(file, np.uint8) for file in files(folder, workload)]
 
     def run():
         for number, content in enumerate(contents):
             with open(f"{path}{number}", "wb") as file:
+                if reserve:
+                    os.posix_fallocate(file.fileno(), 0, len(content))
                 file.write(content)
                 if durable:
                     file.flush()

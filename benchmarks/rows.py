@@ -35,6 +35,7 @@ _safe_load = partial(
 )
 _tf_save = partial(Peer, TF, [jobs.tf_save])
 _safe_save = partial(Peer, SAFE, [jobs.safetensors_save])
+_synced_writes = [partial(jobs.plain_write, durable=True, reserve=way) for way in (False, True)]
 
 
 def _cold(job):
@@ -45,18 +46,17 @@ def _cast(job):
     return partial(job, cast="bfloat16")
 
 
-def _tool(title, ours, script, target, bare, race=race):
-    return Row(title, "gpt2", ours, [Peer(SCRIPT, [script], target)], bare, race)
-
-
-_writing_tool = partial(_tool, race=long_race)
+def _tool(title, ours, script, target, bare):
+    return Row(title, "gpt2", ours, [Peer(SCRIPT, [script], target)], bare, long_race)
 
 
 def _rows(title, workload):
     return Row(title, workload, tools.our_rows, [Peer("a `pread` each", [tools.pread_rows], 0.5)])
 
 
-LOAD = Row("Load GPT-2", "gpt2", jobs.our_load, [_tf_load(2.3), _safe_load(1)], prototypes.load)
+LOAD = Row(
+    "Load GPT-2", "gpt2", jobs.our_load, [_tf_load(2.3), _safe_load(1)], prototypes.load, long_race
+)
 ROWS = [
     LOAD,
     LOAD._replace(
@@ -69,7 +69,7 @@ ROWS = [
         [Peer(peer.name, [*map(_cold, peer.ways)]) for peer in LOAD.peers],
         _cold(prototypes.load),
     ),
-    Row("Verify it", "gpt2", jobs.our_verify, [_tf_load(3)], prototypes.verify),
+    Row("Verify it", "gpt2", jobs.our_verify, [_tf_load(3)], prototypes.verify, long_race),
     Row(
         "Save it", "gpt2", jobs.our_save, [_tf_save(2.3), _safe_save(1)], prototypes.save, long_race
     ),
@@ -77,24 +77,22 @@ ROWS = [
         "Save it, durable",
         "gpt2",
         partial(jobs.our_save, durable=True),
-        [Peer("a write and a sync", [partial(jobs.plain_write, durable=True)], 0.9)],
+        [Peer("a write and a sync", _synced_writes, 0.9)],
         race=long_race,
     ),
     _tool("`diff`, all values changed", tools.our_diff, tools.script_diff, 1.2, prototypes.diff),
     _tool("`stats`", tools.our_stats, tools.script_stats, 2, prototypes.stats),
-    _writing_tool(
+    _tool(
         "`convert` to safetensors", tools.our_convert, tools.script_convert, 2, prototypes.convert
     ),
-    _writing_tool(
+    _tool(
         "`convert`, cast to bfloat16",
         _cast(tools.our_convert),
         _cast(tools.script_convert),
         1.5,
         _cast(prototypes.convert),
     ),
-    _writing_tool(
-        "`average` of three", tools.our_average, tools.script_average, 1.3, prototypes.average
-    ),
+    _tool("`average` of three", tools.our_average, tools.script_average, 1.3, prototypes.average),
     Row("Load it from `.h5`", "gpt2", tools.our_h5, [Peer("h5py", [tools.h5py_load])]),
     Row("Load it from a frozen graph", "gpt2", tools.our_frozen, [Peer(TF, [tools.tf_frozen])]),
     Row("`ls` of it, whole process", "gpt2", jobs.our_ls, [Peer(TF, [jobs.tf_ls], 20)]),
