@@ -108,7 +108,7 @@ def race(contenders, rounds):
 
 
 def long_race(contenders, rounds):
-    """`race` with three times the rounds, for jobs of which some runs take twice as long."""
+    """`race` with three times the rounds, for jobs whose times swing widely."""
     return race(contenders, 3 * rounds)
 
 

@@ -128,7 +128,12 @@ def scale(folder, options, tables):
 def writeback(folder, options, tables):
     """How much of a save's growth is the system's own."""
     tables.row("writeback", "Writer", "498 MB", "5 GB", "Growth")
-    races, writers = [], {US: jobs.our_save, "a plain write": jobs.plain_write}
+    writers = {
+        US: jobs.our_save,
+        "a plain write": jobs.plain_write,
+        "a plain write, space claimed first": partial(jobs.plain_write, reserve=True),
+    }
+    races = []
     for size in ("huge", "huge_x10"):
         jobs.prepare(folder, size)
         races.append(race({n: partial(job, folder, size) for n, job in writers.items()}, 3))
